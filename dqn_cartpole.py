@@ -522,7 +522,9 @@ class Run:
     def __init__(self, policy: keras.Model, saved: dict[str, Any], env_spec: Any = None) -> None:
         self.policy, self.best_policy = policy, keras.models.clone_model(policy)
         self.saved = saved | {"best_policy": self.best_policy}
-        self.goal = getattr(env_spec, "reward_threshold", None)
+        self.goal, self.keep_best = getattr(env_spec, "reward_threshold", None), True
+        self.task = constants().get("ENV_ID")
+        self.words = "environment steps", "return", "training episode"  # the plot's x, y and dots
         self.step, self.seconds, self.interrupted = 0, 0.0, 0
         self.episodes: list[Any] = []
         self.evaluations: list[Any] = []
@@ -613,7 +615,7 @@ class Run:
             raise Stop(f"Cannot write {self.folder / name}: {error}", 1) from None
 
     def save(self) -> None:
-        if not self.evaluations:
+        if not (self.evaluations and self.keep_best):
             self.best_policy.set_weights(self.policy.get_weights())
         arrays: Any = {k: finite(k, np.asarray(v)) for k, v in self.variables().items()}
         progress = json.dumps([self.step, self.seconds, self.episodes, self.evaluations]).encode()
@@ -670,13 +672,13 @@ class Run:
         window = MOVING_AVERAGE_EPISODES
         moving = [returns[max(0, i + 1 - window) : i + 1].mean() for i in range(len(returns))]
         axes = plt.figure(figsize=(8, 4.5), layout="constrained").gca()
-        axes.plot(steps, returns, ".", color="0.75", markersize=3, label="training episode")
+        axes.plot(steps, returns, ".", color="0.75", markersize=3, label=self.words[2])
         axes.plot(steps, moving, linewidth=2, label=f"moving average of {window}")
         axes.plot(*np.reshape(self.evaluations, (-1, 4)).T[[0, 2]], "o", label="evaluation")
         if self.goal is not None:
             axes.axhline(self.goal, color="green", linestyle="--", linewidth=1, label="goal")
-        axes.set_title(f"{LESSON} on {ENV_ID}", parse_math=False)
-        axes.set(xlabel="environment steps", ylabel="return")
+        axes.set_title(f"{LESSON} on {self.task}", parse_math=False)
+        axes.set(xlabel=self.words[0], ylabel=self.words[1])
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
         plt.savefig(path, dpi=120)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import median
 
 from benchmarks.judge import judge_lesson
+from benchmarks.loopback import Cluster
 from benchmarks.races import PENDULUM_FLAGS
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
 from tools.compare import curve
@@ -23,6 +25,7 @@ class Case:
     flags: str = ""
     curve_goal: float | None = None  # for the moving average of training episodes
     first_seed: int = 100  # no setting of the lesson was tuned on the seeds from here on
+    on_dask: bool = False
 
 
 CASES = {
@@ -38,6 +41,15 @@ CASES = {
     "ader": Case("ader_hopper", 1_500, 1),
     "ader-eta-1": Case("ader_hopper", 1_500, 1, "--alpha 1 --kappa 0"),
     "ader-pendulum": Case("ader_hopper", -200, 3, f"{ON_PENDULUM} --epoch-updates 100"),
+    "trpo": Case("trpo_pendulum", -200, 3),
+    "trpo-dask": Case("trpo_pendulum", -200, 3, on_dask=True),
+    "a2c": Case("a2c_acrobot", -100, 3, first_seed=103),
+    "a2c-dask": Case("a2c_acrobot", -100, 3, first_seed=103, on_dask=True),
+    "ensemble": Case("ensemble_ddpg_runner", -250, 1),
+    "single-head": Case("ensemble_ddpg_runner", -250, 1, "--n-heads 1"),
+    "offline-cql": Case("offline_dqn_cartpole", 475, 3),
+    "offline-dqn": Case("offline_dqn_cartpole", 475, 3, "--cql-weight 0"),
+    "offline-copying": Case("offline_dqn_cartpole", 475, 3, "--bellman-weight 0"),
 }
 
 
@@ -62,15 +74,18 @@ def table_row(name: str, trials: list[Trial]) -> dict[str, str]:
 
 def main() -> None:
     options = parse_options(__doc__, "goals", list(CASES))
-    trials = {
-        name: [
-            lesson_trial(options.output / f"{name}_{seed}", case.lesson, case.flags, seed)
-            for seed in range(case.first_seed, case.first_seed + (options.seeds or case.seeds))
-        ]
-        for name, case in CASES.items()
-        if name in options.only
-    }
-    execute_all([trial for group in trials.values() for trial in group], options.cores)
+    trials = {}
+    for name, case in CASES.items():
+        if name not in options.only:
+            continue
+        seeds = range(case.first_seed, case.first_seed + (options.seeds or case.seeds))
+        with Cluster(workers=2) if case.on_dask else nullcontext() as cluster:
+            flags = f"{case.flags} --scheduler {cluster.address}" if cluster else case.flags
+            trials[name] = [
+                lesson_trial(options.output / f"{name}_{seed}", case.lesson, flags, seed)
+                for seed in seeds
+            ]
+            execute_all(trials[name], options.cores)
     report([table_row(name, group) for name, group in trials.items()], options.output / "goals.md")
 
 

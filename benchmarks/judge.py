@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from tools.runs import open_run
-from tools.watch import load_lesson, load_policy
+from tools.watch import greedy, load_lesson, load_policy
 
 FRESH_SEEDS = range(3_000_000, 3_000_100)  # nothing else starts an episode from these
 
@@ -38,10 +38,4 @@ def judge_lesson(folder: Path) -> float:
     """Return the mean return of a run's policy.keras on fresh episodes."""
     run = open_run(folder)
     lesson, policy = load_lesson(run), load_policy(run)
-    discrete = isinstance(lesson.make_env().action_space, gym.spaces.Discrete)
-
-    def act(observations: np.ndarray) -> np.ndarray:
-        outputs: np.ndarray = policy.predict_on_batch(observations)
-        return outputs.argmax(axis=1) if discrete else outputs
-
-    return mean_return(lesson.make_env, act)
+    return mean_return(lesson.make_env, greedy(policy, lesson.make_env()))

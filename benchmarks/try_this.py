@@ -18,7 +18,7 @@ FIRST_SEED = 100
 
 def experiments(source: str) -> tuple[str, list[str]]:
     """Return the flags that all of a lesson's experiments start from, and each one's own."""
-    section = source[source.index("# ## Try this") :]
+    section = re.sub(r"\\\n# +", "", source[source.index("# ## Try this") :])  # join long lines
     shared = re.findall(r"^#     python \S+ (.*)", section, re.MULTILINE)
     return "".join(shared), re.findall(r"^# \d\. `(--[^`]+)`", section, re.MULTILINE)
 

@@ -6,6 +6,8 @@ import pytest
 # Keep bytecode, or each real process takes three times as long to import TensorFlow.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(MPLBACKEND="agg", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
+# Test runs are so short that optimising their machine code takes longer than it saves.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 
 import pg_cartpole  # a lesson must set up TensorFlow before a test imports it
 
@@ -19,3 +21,7 @@ def empty_folder(tmp_path, monkeypatch):
     # TensorFlow keeps every traced graph. Hide them from the collector, or each test gets slower.
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or the Atari emulator complains, at exit, that it was never freed

@@ -2,21 +2,27 @@
 
 import importlib.util
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tools.lessons import ROOT, lesson_files
 from tools.runs import open_run
 
 FILES = lesson_files()
-LESSONS = list(FILES)
+BOARD_GAME, OFFLINE = "alphazero_connect_four", "offline_dqn_cartpole"
+LESSONS = [name for name in FILES if name != BOARD_GAME]  # those that play Gymnasium environments
 CORE = [name for name in LESSONS if FILES[name].parent == ROOT]
 TESTS = Path(__file__).parent
 
@@ -32,6 +38,10 @@ QUICK = {
     "BATCH_SIZE": 32,
     "ROLLOUT_STEPS": 16,
     "TAU": 0.05,
+    "CRITIC_UPDATES": 10,
+    "COLLECT_STEPS": 1_000,
+    "FRAME_SKIP": 1,
+    "FRAME_SIZE": 12,
 }
 
 
@@ -42,6 +52,10 @@ def source(name):
 def having(text):
     """Return the lessons whose source holds this text."""
     return [name for name in LESSONS if text in source(name)]
+
+
+PIXELS = having("This lesson needs uint8 pictures")
+REMOTE = having("class Crew")
 
 
 def action_kinds(name):
@@ -82,7 +96,54 @@ def ready(name, edit=None, **constants):
         real_train(agent, run)
 
     lesson.train = remember
+    if name in REMOTE:
+        lesson.LocalWorkers = type("Threads", (Threads,), {"lesson": lesson})
+    if name == "a3c_pong":
+        lesson.become_worker, lesson.start = lambda settings: None, partial(start_thread, lesson)
+    # Drawing takes a fifth of a short run, and compiling half. Real processes do both.
+    lesson.Run.draw, lesson.Run.plot = lesson.Run.plot, lambda run, path: path.touch()
+    if not 1_000 < lesson.TOTAL_STEPS < 10**9:
+        lesson.tf = WithoutXla(lesson.tf)
     return lesson
+
+
+class WithoutXla:
+    def __init__(self, tf):
+        self.tf = tf
+
+    def __getattr__(self, name):
+        return getattr(self.tf, name)
+
+    def function(self, *arguments, jit_compile=False, **options):
+        return self.tf.function(*arguments, **options)
+
+
+class Threads:
+    """Stands in for LocalWorkers, since a process takes seconds to start."""
+
+    def __init__(self, cleanup):
+        self.cleanup = cleanup
+
+    def names(self):
+        return list(map(str, range(self.lesson.N_WORKERS)))
+
+    def hire(self, name):
+        executor = self.cleanup.enter_context(ThreadPoolExecutor(1))
+        return partial(executor.submit, self.lesson.Player().play)
+
+
+def start_thread(lesson, role, agent, run, cleanup):
+    """Stands in for a3c_pong's `start`, for the same reason. The monitor is left asleep."""
+    ours, theirs = multiprocessing.Pipe()
+    arguments = role, theirs, agent.shared.block, run.new_seed(), {}
+    work = partial(lesson.serve, *arguments) if role is lesson.Worker else theirs.recv
+    thread = threading.Thread(target=work)
+    thread.start()
+    cleanup.callback(thread.join)
+    cleanup.callback(ours.send, None)
+    if role is lesson.Worker:
+        ours.send("ticket")
+    return ours, thread
 
 
 def train(name, edit=None, **constants):
@@ -103,6 +164,8 @@ def failure(capsys, name, edit=None, **constants):
 def toy(env, name=None, **options):
     """Return the constants that select one of toy_envs, with actions that suit the lesson."""
     kind = {"kind": action_kinds(name)[0]} if name else {}
+    if name in PIXELS:
+        kind["pixels"] = True
     return {"ENV_ID": f"toy_envs:{env}-v0", "ENV_KWARGS": kind | options}
 
 
@@ -139,6 +202,33 @@ def wait_for_episodes(process):
             process.kill()
             pytest.fail(process.communicate()[0])
         time.sleep(0.05)
+
+
+def wait_until(condition, seconds=120):
+    """Return the condition's first true answer."""
+    deadline = time.monotonic() + seconds
+    while not (answer := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return answer
+
+
+def all_gone(processes):
+    """Say whether these psutil processes have ended."""
+
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
+def spawned_by(pid):
+    """Return the worker processes that a lesson has started."""
+    children = [child for child in psutil.Process(pid).children() if not all_gone([child])]
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
 def table(name, folder="run"):

@@ -13,8 +13,9 @@ PPO, SAC, TD3, ADER = "ppo_continuous_cartpole", "sac_cheetah", "td3_stocks", "a
 HALF_LOG_2PI = 0.918939
 
 
-def test_gae_tells_the_two_endings_apart():
-    lesson, ones = load(PPO, GAMMA=0.5, GAE_LAMBDA=0.5), np.ones((2, 3))
+@pytest.mark.parametrize("name", having("    ended: np.ndarray,"))
+def test_gae_tells_the_two_endings_apart(name):
+    lesson, ones = load(name, GAMMA=0.5, GAE_LAMBDA=0.5), np.ones((2, 3))
     # Three environments, whose first step goes on, times out and terminates.
     terminated, ended = np.array([[0, 0, 1], [0, 0, 0]]), np.array([[0, 1, 1], [0, 0, 0]])
     advantages, targets = lesson.advantages_and_targets(ones, ones, 8 * ones, terminated, ended)

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 from support import (
+    CORE,
     LESSONS,
     LESSONS_AND_KINDS,
+    OFFLINE,
+    PIXELS,
     TESTS,
     action_kinds,
     failure,
@@ -18,14 +21,20 @@ from support import (
     train,
 )
 
-DISCRETE = [name for name, kind in LESSONS_AND_KINDS if kind == "discrete"]
+DISCRETE = [name for name, kind in LESSONS_AND_KINDS if kind == "discrete" and name in CORE]
+SLOWER = {  # a Gaussian takes a while to narrow, and one step for each batch is not many
+    "ppo_continuous_cartpole": {"TOTAL_STEPS": 10_000},
+    "trpo_pendulum": {"TOTAL_STEPS": 3_000, "EPISODES_PER_UPDATE": 100, "MAX_KL": 0.05},
+    "a2c_acrobot": {"ROLLOUT_STEPS": 2, "ACTOR_LEARNING_RATE": 0.01},
+    OFFLINE: {"TOTAL_STEPS": 1_000, "CQL_WEIGHT": 0.1},
+}
 
 
-@pytest.mark.parametrize(("name", "kind"), LESSONS_AND_KINDS)
+@pytest.mark.parametrize(("name", "kind"), [x for x in LESSONS_AND_KINDS if x[0] not in PIXELS])
 def test_awkward_spaces_are_learned(name, kind):
     # The environment itself asserts that every action lies in its space.
-    steps = 10_000 if name.startswith("ppo") else 2_500  # its Gaussian takes a while to narrow
-    train(name, TOTAL_STEPS=steps, EVAL_EPISODES=10, **toy("Awkward", kind=kind))
+    constants = {"TOTAL_STEPS": 2_500} | SLOWER.get(name, {})
+    train(name, **constants, EVAL_EPISODES=10, **toy("Awkward", kind=kind))
     assert table("evaluations")["mean_return"][-1] > 0.75  # ignoring the cue earns 0.6 at most
 
 

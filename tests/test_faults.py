@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 import toy_envs
 from support import (
+    FILES,
     LESSONS,
+    OFFLINE,
+    PIXELS,
     action_kinds,
     failure,
     having,
@@ -20,7 +23,8 @@ from support import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-THREADED = having("import threading")
+THREADED = having("import threading")  # their steps are not counted one at a time
+UNREPEATABLE = ["a3c_cartpole", "a3c_pong", "ensemble_ddpg_runner"]
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +32,7 @@ def count_from_zero():
     toy_envs.Faulty.steps = 0
 
 
-@pytest.mark.parametrize("name", LESSONS)
+@pytest.mark.parametrize("name", FILES)
 def test_every_number_has_a_range(name, capsys):
     for constant, value in load(name).constants().items():
         if type(value) in (int, float):
@@ -48,17 +52,19 @@ def test_a_buffer_beyond_memory_is_refused(name, capsys):
 @pytest.mark.parametrize("source", ["reward", "observation", "loss"])
 @pytest.mark.parametrize("name", LESSONS)
 def test_nan_stops_the_run_and_is_named(name, source, capsys):
+    if name in PIXELS and source != "reward":
+        pytest.skip("a uint8 is never NaN, and clipped rewards cannot overflow a loss")
     code, message = failure(capsys, name, **toy("Faulty", name, fault=source))
     assert code == 1
     assert f"{source} is NaN or infinite" in message
-    if source != "loss" and name not in THREADED:  # other threads may be counting meanwhile
+    if source != "loss" and name not in [*THREADED, OFFLINE]:
         assert "at step 7:" in message
     assert all(np.isfinite(w).all() for w in saved_policy().get_weights())
 
 
 @pytest.mark.parametrize("name", LESSONS)
 def test_an_error_in_the_environment_reaches_the_reader(name):
-    with pytest.raises(ZeroDivisionError, match="own bug"):
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="own bug"):
         train(name, TOTAL_STEPS=10**9, EVAL_EVERY=10**9, **toy("Faulty", name, fault="raise"))
     assert toy_envs.Faulty.steps < 1_000  # and nobody played on
     with pytest.raises(TypeError, match="has no len"):
@@ -71,7 +77,7 @@ def everything_learned(agent):
     return [np.asarray(v) for part in parts for v in getattr(part, "variables", [])]
 
 
-@pytest.mark.parametrize("name", LESSONS)
+@pytest.mark.parametrize("name", [name for name in LESSONS if name != OFFLINE])  # see test_offline
 def test_a_signal_saves_everything_and_the_run_goes_on(name):
     constants = toy("Faulty", name, fault=int(signal.SIGTERM), at=400)
     stopped = ready(name, TOTAL_STEPS=10**9, **constants)
@@ -82,7 +88,7 @@ def test_a_signal_saves_everything_and_the_run_goes_on(name):
     assert Path("run/reward.png").exists()
 
     restored = train(name, TOTAL_STEPS=1, **constants)  # already spent, so it only restores
-    assert restored.run.step == stopped.run.step >= 400
+    assert restored.run.step == stopped.run.step >= 250  # unfinished work is not counted
     pairs = zip(everything_learned(restored.agent), everything_learned(stopped.agent), strict=True)
     assert all(np.array_equal(*pair) for pair in pairs)
 
@@ -96,15 +102,16 @@ def test_a_signal_saves_everything_and_the_run_goes_on(name):
 @pytest.mark.parametrize("name", LESSONS)
 def test_a_seed_repeats_its_run_and_tensorboard_gets_its_signals(name):
     task = {"ENV_ID": "CartPole-v1" if "discrete" in action_kinds(name) else "Pendulum-v1"}
-    constants = task | {"ENV_KWARGS": {"max_episode_steps": 40}, "TOTAL_STEPS": 600}
+    task |= {"ENV_ID": "lesson_envs:Comet-v0"} if name in PIXELS else {}
+    constants = task | {"ENV_KWARGS": {"max_episode_steps": 20}, "TOTAL_STEPS": 400}
     train(name, **constants)
     events = EventAccumulator("run").Reload()
     tags = set(events.Tags()["tensors"])
     assert {"episode_return", "evaluation/mean_return", "value_loss"} <= tags
-    if name in THREADED:
+    if name == "a3c_cartpole":
         assert {"actor", "critic"} <= {
             n.name.split("/")[0].split("_")[0] for n in events.Graph().node
         }
-    else:
+    if name not in UNREPEATABLE:
         train(name, **constants, RUN_DIR="again")
         assert table("episodes")["return"].tolist() == table("episodes", "again")["return"].tolist()

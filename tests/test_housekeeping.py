@@ -121,6 +121,7 @@ def test_the_run_folder(capsys):
 def test_the_plot_draws_the_moving_average():
     lesson = train(PG, MOVING_AVERAGE_EPISODES=3, TOTAL_STEPS=100)
     returns = table("episodes")["return"]
+    lesson.run.draw(Path("plot.png"))
     _, moving, _, goal = lesson.plt.gca().lines
     assert moving.get_ydata()[0] == returns[0]
     assert moving.get_ydata()[2:] == pytest.approx(np.convolve(returns, [1 / 3] * 3, "valid"))

@@ -7,34 +7,45 @@ from functools import partial
 
 import gymnasium as gym
 import pytest
-from support import CORE, FILES, LESSONS, action_kinds, saved_policy
+from support import CORE, FILES, LESSONS, OFFLINE, PIXELS, ROOT, action_kinds, load, saved_policy
 
 from benchmarks.judge import mean_return
 from benchmarks.races import PENDULUM_FLAGS
+from tools.watch import greedy
 
 # Training stops at the first goal, and the saved policy must then pass the second on fresh
-# episodes. Random play scores about 22 and -1,200. `benchmarks.goals` checks whole runs.
-TASKS = {"discrete": ("CartPole-v1", 475, 400), "box": ("Pendulum-v1", -200, -300)}
+# episodes. Random play scores about 22, -1,200 and 5. `benchmarks.goals` checks whole runs.
+COMET = "lesson_envs:Comet-v0"
+TASKS = {
+    "discrete": ("CartPole-v1", 475, 400),
+    "box": ("Pendulum-v1", -200, -300),
+    "pixels": (COMET, 9, 8.5),  # no player that sees one frame can average over 5
+}
+SHORT = "--total-steps 25000 --eval-every 1000 --eval-episodes 20"
+ON_COMET = f"--env-id {COMET} --frame-skip 1 --frame-size 18 --gamma 0.5 --learning-rate 0.002"
+FLAGS = {
+    "ppo_continuous_cartpole": f"--env-id CartPole-v1 {SHORT}",
+    "trpo_pendulum": "--env-id CartPole-v1 --gamma 0.99 --eval-every 3000",
+    "a2c_acrobot": "--env-id CartPole-v1 --actor-learning-rate 0.003 --eval-every 4000",
+    "ensemble_ddpg_runner": "--env-id Pendulum-v1 --gamma 0.98 --hidden-units 48 --n-heads 2"
+    f" --warmup-steps 1000 --updates-per-step 1 --tau 0.02 --critic-learning-rate 0.003 {SHORT}",
+    "dqn_pong": f"{ON_COMET} --warmup-steps 500 --n-step 1 {SHORT}",
+    "a3c_pong": f"{ON_COMET} --hidden-units 32 --rollout-steps 10 {SHORT}",
+    OFFLINE: "--eval-every 4000",
+}
 
 
 @pytest.mark.parametrize("name", LESSONS)
 def test_it_learns_alone(name):
-    env_id, stop, floor = TASKS[action_kinds(name)[0]]
+    env_id, stop, floor = TASKS["pixels" if name in PIXELS else action_kinds(name)[0]]
     script = shutil.copy(FILES[name], ".")
+    shutil.copytree(ROOT / "lesson_envs", "lesson_envs")
     command = [sys.executable, "-I", script, "--run-dir=run", f"--stop-at-return={stop}"]
-    if name not in CORE:
-        flags = PENDULUM_FLAGS if env_id == "Pendulum-v1" else f"--env-id {env_id}"
-        command += [
-            *flags.split(),
-            "--total-steps=25000",
-            "--eval-every=1000",
-            "--eval-episodes=20",
-        ]
-    subprocess.run(command, check=True, timeout=600)
-    policy = saved_policy()
+    command += [] if name in CORE else FLAGS.get(name, f"{PENDULUM_FLAGS} {SHORT}").split()
+    output = subprocess.run(command, check=True, timeout=600, stdout=subprocess.PIPE).stdout
+    assert b"numpy_forward" not in output
 
-    def act(observations):
-        outputs = policy.predict_on_batch(observations)
-        return outputs.argmax(axis=1) if env_id == "CartPole-v1" else outputs
-
-    assert mean_return(partial(gym.make, env_id), act, range(500, 530)) > floor
+    make_env = partial(gym.make, env_id)
+    if name in PIXELS:
+        make_env = load(name, ENV_ID=COMET, FRAME_SKIP=1, FRAME_SIZE=18).make_env
+    assert mean_return(make_env, greedy(saved_policy(), make_env()), range(500, 530)) > floor

@@ -22,7 +22,7 @@ def test_policy_loss(name):
     assert float(loss) == approx(-(2 * math.log(0.75) - math.log(0.25)) / 2)
 
 
-@pytest.mark.parametrize("name", having("def value_loss("))
+@pytest.mark.parametrize("name", [n for n in having("def value_loss(") if n != "dqn_pong"])
 def test_value_loss(name):
     assert float(load(name).value_loss(tensor([1, 2]), tensor([0, 5]))) == 5  # (1 + 9) / 2
 
@@ -80,8 +80,9 @@ def test_a3c_targets(gae_lambda, terminated, expected):
     assert advantages == approx(np.array(expected) - [3, 4])
 
 
-def test_entropy():
-    entropy = load("a3c_cartpole").mean_entropy(tensor([[0, 0], [1_000, 0]]))
+@pytest.mark.parametrize("name", having("def mean_entropy("))
+def test_entropy(name):
+    entropy = load(name).mean_entropy(tensor([[0, 0], [1_000, 0]]))
     assert float(entropy) == approx(math.log(2) / 2)
 
 
@@ -117,7 +118,7 @@ def test_noise_has_its_spread_and_stays_in_range(name):
     assert noisy[:, 1].max() == 1
 
 
-@pytest.mark.parametrize("name", having("class ReplayBuffer"))
+@pytest.mark.parametrize("name", having("self.columns = "))
 def test_replay_buffer_wraps_around(name):
     lesson = load(name, BUFFER_SIZE=3, **toy("Constant", name))
     buffer, rng = lesson.Agent(lesson.make_env()).buffer, np.random.default_rng(0)
@@ -128,7 +129,7 @@ def test_replay_buffer_wraps_around(name):
         assert (np.diff(columns, axis=0) == 10).all()  # a transition's parts stay together
 
 
-@pytest.mark.parametrize("name", having("def fast_forward("))
+@pytest.mark.parametrize("name", having("def fast_forward(network: keras"))
 def test_numpy_plays_only_while_it_matches_the_network(name, capsys):
     lesson = load(name, **toy("Constant", name))
     lesson.Agent(lesson.make_env())

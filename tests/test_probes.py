@@ -1,8 +1,13 @@
-"""Each lesson's real training loop must find the known answers, and planted bugs must not."""
+"""Each lesson's real training loop must find the known answers, and planted bugs must not.
+
+The core lessons face the probes one by one, which names the fault. The rest face all at once.
+"""
 
 import numpy as np
 import pytest
-from support import LESSONS, LESSONS_AND_KINDS, saved_policy, source, toy, train, values
+from support import CORE, LESSONS_AND_KINDS, OFFLINE, saved_policy, source, toy, train, values
+
+from tools.watch import greedy
 
 # probe: (constants, {observation: value}, {observation: the side to move to}, tolerance)
 PROBES = {
@@ -24,6 +29,15 @@ ADJUSTED = {
     "a3c_cartpole": {"CRITIC_LEARNING_RATE": 0.001},
     # Soft values include a payment for entropy, so the plain answers hold at temperature 0.
     "sac_cheetah": {"TEMPERATURE": 0, "LEARN_TEMPERATURE": False},
+    # The conservative term bends values on purpose.
+    OFFLINE: {"CQL_WEIGHT": 0, "FRAME_STACK": 1},
+    # These take one small step for each batch, so they need more batches or larger steps.
+    "ppo_continuous_cartpole": {"TOTAL_STEPS": 6_000},
+    "trpo_pendulum": {"EPISODES_PER_UPDATE": 64, "CRITIC_UPDATES": 30, "TOTAL_STEPS": 4_000},
+    "a2c_acrobot": {"ROLLOUT_STEPS": 2, "ACTOR_LEARNING_RATE": 0.01, "TOTAL_STEPS": 5_000},
+    "ensemble_ddpg_runner": {"UPDATES_PER_STEP": 1, "N_HEADS": 2},
+    "dqn_pong": {"FRAME_STACK": 1, "N_STEP": 2, "TARGET_UPDATE_EVERY": 20, "LEARNING_RATE": 0.003},
+    "a3c_pong": {"N_WORKERS": 1, "LEARNING_RATE": 0.002, "TOTAL_STEPS": 3_000},
 }
 
 
@@ -41,7 +55,7 @@ def probe(name, which, edit=None, **options):
 
 
 @pytest.mark.parametrize("which", [p for p in PROBES if p not in ("ByAction", "ByBoth")])
-@pytest.mark.parametrize("name", LESSONS)
+@pytest.mark.parametrize("name", CORE)
 def test_values(name, which):
     if (name, which) in EXEMPT:
         pytest.skip(EXEMPT[name, which])
@@ -49,9 +63,30 @@ def test_values(name, which):
 
 
 @pytest.mark.parametrize("which", ["ByAction", "ByBoth"])
-@pytest.mark.parametrize(("name", "kind"), LESSONS_AND_KINDS)
-def test_actions(name, kind, which):
-    probe(name, which, kind=kind)
+@pytest.mark.parametrize("name", CORE)
+def test_actions(name, which):
+    probe(name, which)
+
+
+def all_probes(name, edit=None, **options):
+    constants = {"TOTAL_STEPS": 2_000, "GAMMA": 0.5} | ADJUSTED.get(name, {})
+    lesson = train(name, edit, **constants, **toy("AllProbes", name, **options))
+    env = lesson.make_env()
+    shown = [env.unwrapped.show(state) for state in range(8)]
+    observations = np.reshape(shown, (8, *env.observation_space.shape)).astype(np.float32)
+    learned = values(lesson, observations)
+    assert learned == pytest.approx(env.unwrapped.VALUES, abs=0.3), "wrong values"
+    left, right = map(env.unwrapped.move, greedy(saved_policy(), env)(observations[4:6]))
+    assert min(-left, right) > 0.7
+
+
+@pytest.mark.parametrize(("name", "kind"), [x for x in LESSONS_AND_KINDS if x[0] not in CORE])
+def test_all_probes_at_once(name, kind):
+    all_probes(name, kind=kind)
+
+
+def test_offline_dqn_takes_pictures():
+    all_probes(OFFLINE, pixels=True)
 
 
 # bug: (the probe that must catch it, the ways to plant it)
@@ -86,3 +121,9 @@ def test_every_bug_can_be_planted_wherever_it_applies():
 def test_planted_bug_is_caught(name, which, edit):
     with pytest.raises(AssertionError, match="wrong values"):
         probe(name, which, edit)
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_all_probes_at_once_catch_it_too(bug):
+    with pytest.raises(AssertionError, match="wrong values"):
+        all_probes("dqn_cartpole", BUGS[bug][1][0])

@@ -8,7 +8,7 @@ import sys
 import tomllib
 
 import pytest
-from support import CORE, LESSONS, ROOT, load, source
+from support import BOARD_GAME, CORE, FILES, REMOTE, ROOT, load, source
 
 from benchmarks.try_this import experiments
 from tools.lessons import housekeeping_cell
@@ -16,11 +16,11 @@ from tools.lessons import housekeeping_cell
 REQUIREMENTS = (ROOT / "requirements.txt").read_text().split()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 IN_EVERY_LESSON = {
-    *("ENV_ID", "ENV_KWARGS", "SEED", "GAMMA", "TOTAL_STEPS", "MAX_EPISODE_STEPS", "EVAL_EVERY"),
+    *("SEED", "GAMMA", "TOTAL_STEPS", "MAX_EPISODE_STEPS", "EVAL_EVERY"),
     *("EVAL_EPISODES", "STOP_AT_RETURN", "RUN_DIR", "CHECKPOINT_SECONDS"),
     "MOVING_AVERAGE_EPISODES",
 }
-each_lesson = pytest.mark.parametrize("name", LESSONS)
+each_lesson = pytest.mark.parametrize("name", FILES)
 
 
 def test_the_core_lessons_are_found():
@@ -40,7 +40,21 @@ def test_it_imports_nothing_from_the_project(name):
     modules += [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
     outside = {module.split(".")[0] for module in modules} - sys.stdlib_module_names
     named = set(re.findall(r"[a-z_]+", " ".join(needs(name)).replace("-", "_")))
-    assert outside <= {"keras"} | named
+    packages = {"PIL": "pillow", "pyspiel": "open_spiel", "keras": "tensorflow"}
+    assert {packages.get(module, module) for module in outside} <= named
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "lessons"),
+    [
+        ("def become_worker", "# %%", REMOTE),
+        ("PLAYING_FIELDS =", "\n\n\ndef make_", ["dqn_pong", "a3c_pong", "offline_dqn_cartpole"]),
+        ("class Notes", "saved.tobytes", ["offline_dqn_cartpole", BOARD_GAME]),
+    ],
+)
+def test_a_cell_that_is_tested_once_is_the_same_everywhere(first, last, lessons):
+    assert len(lessons) > 1
+    assert len({source(name).split(first)[1].split(last)[0] for name in lessons}) == 1
 
 
 def needs(name):
@@ -61,7 +75,8 @@ def test_importing_it_does_nothing_and_every_constant_has_help(name, capsys):
     lesson = load(name)
     assert (os.listdir(), capsys.readouterr().out) == ([], "")
     assert name == lesson.LESSON
-    assert set(lesson.constants()) >= IN_EVERY_LESSON
+    task = {"GAME"} if name == BOARD_GAME else {"ENV_ID", "ENV_KWARGS"}
+    assert set(lesson.constants()) >= IN_EVERY_LESSON | task
     for constant in lesson.constants():
         assert re.search(rf"^{constant}: .*  # [ -~]+$", source(name), re.MULTILINE), constant
 

@@ -4,16 +4,26 @@
 """
 
 import os
+import signal
 import threading
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+PICTURES = spaces.Box(0, 255, (12, 12), np.uint8)
+
+
+def picture(square):
+    """Light one of nine squares."""
+    return np.kron(np.eye(9)[square].reshape(3, 3), np.full((4, 4), 64)).astype(np.uint8)
+
 
 class Toy(gym.Env):
-    def __init__(self, kind="discrete"):
-        self.observation_space = spaces.Box(-1, 1, (1,))
+    def __init__(self, kind="discrete", pixels=False):
+        self.pixels = pixels
+        self.observation_space = PICTURES if pixels else spaces.Box(-1, 1, (1,))
         self.action_space = spaces.Discrete(2) if kind == "discrete" else spaces.Box(-1, 1, (1,))
 
     def __init_subclass__(cls):
@@ -37,7 +47,7 @@ class Toy(gym.Env):
         return self.np_random.choice([-1.0, 1.0])
 
     def observe(self):
-        return np.array([self.state], np.float32)
+        return picture(int(self.state > 0)) if self.pixels else np.array([self.state], np.float32)
 
     def move(self, action):
         return 2.0 * action - 1 if isinstance(self.action_space, spaces.Discrete) else action[0]
@@ -115,6 +125,38 @@ class InPlace(Delayed):
         return self.array
 
 
+class AllProbes(Toy):
+    """The probes above in one environment, so that one run answers them all. For gamma 0.5.
+
+    States 0 and 1 are Constant and ByObservation, 2 and 3 Delayed, 4 and 5 ByBoth, and 6 and 7
+    CutOff and Endless. Like InPlace, it hands out one array again and again.
+    """
+
+    VALUES = (1, -1, 0.5, 1, 1, 1, 1, 2)
+
+    def __init__(self, kind="discrete", pixels=False):
+        super().__init__(kind, pixels)
+        self.observation_space = PICTURES if pixels else spaces.Box(0, 1, (8,))
+        self.array = self.observation_space.sample()
+
+    def first_state(self):
+        return self.np_random.integers(8)
+
+    def show(self, state):
+        return picture(state) if self.pixels else np.eye(8)[state]
+
+    def observe(self):
+        self.array[:] = self.show(self.state)
+        return self.array
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        state, move = self.state, float(self.move(action))
+        self.state = {2: 3, 6: 7}.get(state, state)
+        reward = [1, -1, 0, 1, -move, move, 0, 1][state]
+        return self.observe(), reward, state not in (2, 6, 7), state in (6, 7), {}
+
+
 class Awkward(Toy):
     """Every unusual space at once. The best action is `best(cue)`, for a cue of 5 or 6."""
 
@@ -145,8 +187,8 @@ class Awkward(Toy):
 class Unfit(Toy):
     """Spaces that no lesson can take."""
 
-    def __init__(self, flaw, kind="box"):
-        super().__init__(kind)
+    def __init__(self, flaw, kind="box", pixels=False):
+        super().__init__(kind, pixels)
         huge = np.finfo(np.float32).max
         if flaw == "sequence":
             self.observation_space = spaces.Sequence(spaces.Discrete(2))
@@ -165,8 +207,8 @@ class Faulty(Toy):
 
     steps, lock = 0, threading.Lock()
 
-    def __init__(self, fault, at=7, kind="discrete"):
-        super().__init__(kind)
+    def __init__(self, fault, at=7, kind="discrete", pixels=False):
+        super().__init__(kind, pixels)
         self.fault, self.at = fault, at
         if fault == "constructor":
             len(7)
@@ -182,3 +224,17 @@ class Faulty(Toy):
         if isinstance(fault, int):
             os.kill(os.getpid(), fault)
         return {"reward": np.nan, "loss": 1e30}.get(fault, 1.0), self.t == 10
+
+
+class Witness(Toy):
+    """Five-step episodes of chance. It signs `folder`, and obeys the orders that it finds there."""
+
+    def __init__(self, folder, kind="discrete"):
+        super().__init__(kind)
+        self.folder = Path(folder)
+
+    def respond(self, action):
+        (self.folder / f"played_{os.getpid()}").touch()
+        if (self.folder / f"die_{os.getpid()}").exists():
+            os.kill(os.getpid(), signal.SIGKILL)  # in the middle of a job
+        return self.np_random.random() + self.move(action), self.t == 5

@@ -105,7 +105,10 @@ def compare(options: argparse.Namespace) -> None:
         say(f"{labels[-1]}: average {mean.mean():.1f}, at the end {mean[-1]:.1f}{spread}")
 
     kind = "evaluation" if options.evaluations else f"moving average of {options.window} episodes"
-    axes.set_xlabel("environment steps" if options.x == "step" else "seconds of training")
+    steps = (
+        "steps" if any(run.lesson.startswith("offline") for run in runs) else "environment steps"
+    )
+    axes.set_xlabel(steps if options.x == "step" else "seconds of training")
     axes.set_ylabel(f"return ({kind})")
     axes.set_title("Mean over seeds, with its 95% confidence band")
     wrapped = [textwrap.fill(label, 90) for label in labels]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,15 +49,31 @@ def load_policy(run: SavedRun) -> Any:
         ) from error
 
 
+def greedy(policy: Any, env: gym.Env[Any, Any]) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from a batch of observations to actions, for one batch of episodes."""
+    recurrent, memory = len(policy.inputs) == 2, None
+    if tuple(policy.inputs[0].shape[1:]) != env.observation_space.shape:
+        raise RunError("The environment's observations have changed since this run. Train again.")
+
+    def act(observations: np.ndarray) -> np.ndarray:
+        nonlocal memory
+        if recurrent:
+            blank = np.zeros((len(observations), policy.inputs[1].shape[1]), np.float32)
+            inputs = [observations, blank if memory is None else memory]
+            outputs, memory = policy.predict_on_batch(inputs)
+        else:
+            outputs = policy.predict_on_batch(observations)
+        discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        return np.asarray(outputs.argmax(axis=1) if discrete else outputs)
+
+    return act
+
+
 def play(env: gym.Env[Any, Any], policy: Any, seed: int) -> Iterator[float]:
     """Play one greedy episode, yielding each reward."""
-    observation, over = env.reset(seed=seed)[0], False
-    if policy.input_shape[1:] != observation.shape:
-        raise RunError("The environment's observations have changed since this run. Train again.")
+    observation, over, act = env.reset(seed=seed)[0], False, greedy(policy, env)
     while not over:
-        output = policy.predict_on_batch(observation[None])[0]
-        action = output.argmax() if isinstance(env.action_space, gym.spaces.Discrete) else output
-        observation, reward, terminated, truncated, _ = env.step(action)
+        observation, reward, terminated, truncated, _ = env.step(act(observation[None])[0])
         over = terminated or truncated
         yield float(reward)
 
@@ -84,6 +101,9 @@ def record(env: gym.Env[Any, Any], policy: Any, seed: int, path: Path) -> None:
 
 def watch(options: argparse.Namespace) -> None:
     run = open_run(options.run_dir)
+    if "GAME" in run.constants:
+        command = f"{run.lesson}.py --role play --run-dir {shlex.quote(str(run.folder))}"
+        raise RunError(f"A board game needs an opponent. Be one, with: {command}")
     if options.gif:
         check_new_file(options.gif)
     screen = any(map(os.environ.get, ["DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"]))

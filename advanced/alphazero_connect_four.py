@@ -1,0 +1,1101 @@
+# %% [markdown]
+"""
+# Lesson 15. AlphaZero: think ahead, then learn what you thought
+
+A board game differs from all our other tasks in one way: we know its rules. So the agent can try
+moves in its head before it makes one. Looking ahead with a network's help finds better moves than
+the network would alone, and those better moves are then something for the network to learn. Then
+the better network makes the looking ahead better. That loop is AlphaZero. It starts from nothing,
+and its only opponent is itself.
+
+Papers: Silver et al., "Mastering the game of Go without human knowledge" (2017), and "A general
+reinforcement learning algorithm that masters chess, shogi, and Go through self-play" (2018).
+
+    pip install open_spiel                                            # the rules of many games
+    python alphazero_connect_four.py --run-dir runs/four              # train, then plot
+    python alphazero_connect_four.py --run-dir runs/four --role play  # now play against it
+
+You should see its share of the points, against a program that searches five times as much, pass 70%
+within half an hour. This lesson starts processes, so it runs only as a script. You can still read
+it as a notebook. docs/alphazero.md has commands for tic-tac-toe, chess and more machines.
+"""
+
+# %%
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "tensorflow>=2.22,<2.23", "gymnasium[classic-control]>=1.4,<1.5", "numpy>=2.4,<3",
+#     "matplotlib>=3.11,<4", "tqdm>=4.70,<5", "tensorboard>=2.22,<2.23",
+#     "open_spiel>=2.0,<2.1",
+# ]
+# ///
+from __future__ import annotations
+
+import collections
+import math
+import multiprocessing
+import os
+import shutil
+import tempfile
+import threading
+from typing import Any
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up messages
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+
+import gymnasium as gym
+import keras
+import numpy as np
+import tensorflow as tf
+
+# %% [markdown]
+# ## Constants
+
+# %%
+GAME: str = "connect_four"  # or tic_tac_toe, chess, othello: OpenSpiel's two-player board games
+ROLE: str = "all"  # all, or just one of trainer, self-play and play
+MAX_EPISODE_STEPS: int = 200  # a game of this many moves is called a draw
+SEED: int = 0  # sets the first weights and the opponent; self-play differs in every process
+TOTAL_STEPS: int = 200_000  # train until at least this many positions have been taken in
+
+SIMULATIONS: int = 40  # looks ahead for each move of self-play; more gives better, fewer games
+C_PUCT: float = 1.25  # the search's curiosity; more tries more moves, and looks less deep
+NOISE_SHARE: float = 0.25  # the share of noise in the root's priors; more explores more
+TEMPERATURE: float = 1.0  # how freely self-play picks among the searched moves; 0 takes the top
+TEMPERATURE_MOVES: int = 8  # from this move on, it always takes the top; later is more varied
+RANDOM_MOVES: int = 6  # a game opens with up to this many random moves; more sees odder positions
+N_WORKERS: int = 2  # self-play processes; more is faster, up to one for each core
+N_GAMES: int = 64  # games that each process plays side by side; more makes each move cheaper
+
+GAMMA: float = 1.0  # discounts outcomes as targets; below 1, a distant win counts for less
+SEARCH_SHARE: float = 0.5  # the search's share of the value's target; 0 is the outcome alone
+FILTERS: int = 32  # the patterns in the first convolution; more sees more, and runs slower
+HIDDEN_UNITS: int = 128  # the width of the dense layer; wider can learn more, and runs slower
+BUFFER_SIZE: int = 40_000  # positions remembered; more is steadier, and keeps weak play for longer
+BATCH_SIZE: int = 128  # positions in one update; more is steadier and slower
+STEPS_PER_UPDATE: int = 32  # new positions for each update; more means less learning per game
+PASSES: int = 2  # gradient steps on each batch, at most; more gets more out of it
+LEARNING_RATE: float = 0.0003  # the step size, before its multiplier; higher is bolder at first
+KL_TARGET: float = 0.004  # how far each update should move the policy; higher is bolder
+WEIGHT_DECAY: float = 0.0001  # the charge on large weights; more learns less by heart
+
+ARENA_EVERY: int = 4_000  # positions between matches for the title; fewer spreads news sooner
+ARENA_GAMES: int = 100  # games in such a match; more is fairer and slower
+ARENA_SIMULATIONS: int = 4  # looks ahead for each move there; few, so that the networks decide
+PLAY_SIMULATIONS: int = 200  # looks ahead for each move against the fixed opponent, or you
+OPPONENT_ROLLOUTS: int = 1_000  # the fixed opponent's looks ahead; more is stronger and slower
+FINAL_GAMES: int = 100  # games against it at the end; more gives a surer score
+YOU_START: bool = True  # with --role play: you make the first move
+
+EVAL_EVERY: int = 25_000  # positions between evaluations
+EVAL_EPISODES: int = 20  # games in an evaluation; more draws a surer curve
+STOP_AT_RETURN: float | None = None  # stop once an evaluation reaches this
+RUN_DIR: str = ""  # where results go (default: a new folder in runs/); an existing run goes on
+CHECKPOINT_SECONDS: float = 60.0  # time between checkpoints
+MOVING_AVERAGE_EPISODES: int = 20  # the window of the moving reward curve; wider is smoother
+
+
+def check_settings() -> None:
+    """Refuse values that make no sense. The `require` helpers are in the housekeeping cell."""
+    require_between(0, 1, "GAMMA")
+    require_between(0, 10**9, "SEED", "CHECKPOINT_SECONDS")
+    require_between(1, 10**12, "TOTAL_STEPS", "MAX_EPISODE_STEPS", "EVAL_EVERY")
+    require_between(1, 10_000, "EVAL_EPISODES", "MOVING_AVERAGE_EPISODES")
+    require_between(0, 1, "NOISE_SHARE", "SEARCH_SHARE", "WEIGHT_DECAY")
+    require_between(1e-9, 1, "LEARNING_RATE", "KL_TARGET")
+    require_between(0, 10_000, "C_PUCT", "TEMPERATURE", "TEMPERATURE_MOVES")
+    require_between(0, MAX_EPISODE_STEPS - 1, "RANDOM_MOVES")
+    require_between(1, 10**6, "SIMULATIONS", "ARENA_SIMULATIONS", "PLAY_SIMULATIONS")
+    require_between(2, 10**6, "OPPONENT_ROLLOUTS", "ARENA_GAMES")
+    require_between(1, 256, "N_WORKERS")
+    require_between(2, 10_000, "FILTERS")
+    require_between(1, 10_000, "N_GAMES", "HIDDEN_UNITS", "BATCH_SIZE", "PASSES", "FINAL_GAMES")
+    require_between(1, 10**12, "STEPS_PER_UPDATE", "ARENA_EVERY", "BUFFER_SIZE")
+    roles = "all", "trainer", "self-play", "play"
+    require(ROLE in roles, f"--role must be one of {', '.join(roles)}.")
+    require(RUN_DIR or ROLE in roles[:2], f"--role {ROLE} needs the trainer's --run-dir.")
+    require(not IN_NOTEBOOK, f"This lesson starts processes. Run it as: python {LESSON}.py")
+
+
+# %% [markdown]
+# ## The game
+#
+# In Connect Four, two players take turns to drop a counter into one of seven columns, and the first
+# with four in a line wins. The rules come from the OpenSpiel library. A **position** (OpenSpiel
+# says "state") knows whose turn it is and which moves are legal, and `child(move)` returns the
+# position after a move, leaving the old one as it was.
+#
+# The only reward is the **outcome** z: 1 for a win, −1 for a loss, 0 for a draw. One player's gain
+# is the other's loss, so a value always belongs to somebody, and changes sign for the other.
+#
+# The network sees a stack of **planes**, each the size of the board: one that marks each player's
+# counters, and so on. We add a plane that says whose turn it is. Where we know the layout, we also
+# put the mover's counters first, so that what is learned for one colour serves both.
+
+
+# %%
+COUNTER_PLANES = {"connect_four": [0, 1], "tic_tac_toe": [2, 1]}  # player 0's, then player 1's
+Position = Any  # an OpenSpiel state
+
+
+def load_game() -> Any:
+    """Return the rules, if they are of a kind that we can search."""
+    try:
+        import pyspiel
+    except ImportError:
+        raise Stop("The rules come from OpenSpiel: pip install open_spiel") from None
+    known = GAME.split("(")[0] in pyspiel.registered_names()
+    require(known, f"OpenSpiel has no game {GAME!r}. Try --game tic_tac_toe, chess or othello.")
+    try:
+        game = pyspiel.load_game(GAME)
+    except pyspiel.SpielError:
+        raise Stop(f"OpenSpiel cannot set up {GAME!r}. Check its options in --game.") from None
+    kind = game.get_type()
+    traits = {x.name for x in (kind.dynamics, kind.chance_mode, kind.information, kind.utility)}
+    suitable = traits == {"SEQUENTIAL", "DETERMINISTIC", "PERFECT_INFORMATION", "ZERO_SUM"}
+    suitable = suitable and game.num_players() == 2 and kind.provides_observation_tensor
+    require(suitable, "--game needs two opponents who take turns, with no luck and no secrets.")
+    return game
+
+
+def is_over(position: Position) -> bool:
+    return bool(position.is_terminal() or position.move_number() >= MAX_EPISODE_STEPS)
+
+
+def outcome(position: Position, player: int) -> float:
+    """Return z for this player, once the game is over."""
+    return float(np.sign(position.returns()[player])) if position.is_terminal() else 0.0
+
+
+def planes(positions: list[Position]) -> np.ndarray:
+    """Return what the network sees, as float32 (batch, rows, columns, planes)."""
+    shape = [1, 1, *positions[0].get_game().observation_tensor_shape()][-3:]
+    seen = np.array([p.observation_tensor() for p in positions], np.float32).reshape(-1, *shape)
+    movers = np.array([p.current_player() for p in positions], np.float32).reshape(-1, 1, 1, 1)
+    if order := COUNTER_PLANES.get(GAME):
+        seen = np.where(movers, seen[:, order[::-1]], seen[:, order])
+    return np.concatenate([seen, movers + 0 * seen[:, :1]], axis=1).transpose(0, 2, 3, 1)
+
+
+def random_opening(game: Any, rng: np.random.Generator) -> Position:
+    """Return a position that is a few random moves into a game."""
+    position = game.new_initial_state()
+    for _ in range(rng.integers(RANDOM_MOVES + 1)):
+        following = position.child(rng.choice(position.legal_actions()))
+        position = position if is_over(following) else following
+    return position
+
+
+# %% [markdown]
+# ## The network: a hunch and a verdict
+#
+# One network gives two answers. Its policy is a hunch about which moves deserve a look: a **prior**
+# probability P for each. Its value v, from −1 to 1, is a verdict on the position for the player to
+# move. Illegal moves are **masked**: their logits are left out of the softmax.
+#
+# The papers' network has 40 layers. Ours starts with 4 × 4 patterns, just large enough for a line
+# of four. The saved policy maps `planes` to [logits, v], which are (batch, moves) and (batch, 1).
+
+
+# %%
+def build_network(game: Any) -> keras.Model:
+    board = keras.Input(planes([game.new_initial_state()]).shape[1:])
+    x = keras.layers.Conv2D(FILTERS, 4, padding="same", activation="relu")(board)
+    x = keras.layers.Conv2D(FILTERS // 2, 3, padding="same", activation="relu")(x)
+    x = keras.layers.Dense(HIDDEN_UNITS, activation="relu")(keras.layers.Flatten()(x))
+    logits = keras.layers.Dense(game.num_distinct_actions())(x)
+    return keras.Model(board, [logits, keras.layers.Dense(1, activation="tanh")(x)])
+
+
+class Judge:
+    """Asks a network about many positions in one call."""
+
+    def __init__(self, network: keras.Model) -> None:
+        spec = tf.TensorSpec(network.input_shape)
+        self.call = tf.function(lambda x: network(x)).get_concrete_function(spec)
+
+    def __call__(self, nodes: list[Node]) -> list[float]:
+        """Give each node its priors and first guesses at Q, and return each one's v."""
+        logits, values = (x.numpy() for x in self.call(planes([n.position for n in nodes])))
+        verdicts: list[float] = finite("a value", values)[:, 0].tolist()
+        for node, row, value in zip(nodes, logits.tolist(), verdicts, strict=True):
+            legal = [row[move] for move in node.moves]
+            top = max(legal)
+            weights = [math.exp(logit - top) for logit in legal]
+            total = sum(weights)
+            node.priors, node.means = [weight / total for weight in weights], [value] * len(legal)
+        return verdicts
+
+
+# %% [markdown]
+# ## Looking ahead
+#
+# **Monte Carlo tree search** grows a tree of positions from the present one, the **root**. For each
+# move out of each position it keeps a count of visits, N, and the mean Q of the verdicts that were
+# found beyond it. One **simulation** has three parts:
+#
+# 1. **Descend** from the root, always by the move with the highest score, for whoever is moving:
+#
+#        score = Q + C_PUCT · P · √(1 + Σ N) / (1 + N)
+#
+#    The second term favours moves that the network likes and that we have hardly tried. It fades as
+#    N grows, so evidence takes over from the hunch. This rule is called **PUCT**. Until a move has
+#    been tried, its Q is the position's own v.
+# 2. **Expand.** On reaching a position that is not yet in the tree, add it, and ask the network for
+#    its P and v. If the game is over there, v is the true outcome. If the mover can end it with a
+#    win, v is 1, and again we need not ask. The papers lack that shortcut, but our searches are
+#    small, and it lets them see one move further for almost nothing.
+# 3. **Back up.** Count v into Q for each move on the way down, with the sign of the player who made
+#    that move.
+#
+# Good moves get visited again and again, so the root's visit counts are the search's answer.
+#
+# Asking the network about one position costs nearly as much as asking about ten. So we search many
+# games side by side, and gather one new position from each tree for every call.
+
+
+# %%
+class Node:
+    """A position in the tree, and the statistics of the moves out of it."""
+
+    def __init__(self, position: Position) -> None:
+        self.position, self.player = position, position.current_player()
+        self.moves = [] if is_over(position) else position.legal_actions()
+        self.priors: list[float] = []
+        self.visits, self.means = [0] * len(self.moves), [0.0] * len(self.moves)
+        self.children: dict[int, Node] = {}
+
+    def can_win_at_once(self) -> bool:
+        following = map(self.position.child, self.moves)
+        return any(p.is_terminal() and outcome(p, self.player) > 0 for p in following)
+
+    def most_promising(self) -> int:
+        """Return the place, in `moves`, of the move with the highest score."""
+        scale = C_PUCT * math.sqrt(1 + sum(self.visits))
+        statistics = zip(self.means, self.priors, self.visits, strict=True)
+        scores = [q + scale * p / (1 + n) for q, p, n in statistics]
+        return scores.index(max(scores))
+
+    def most_visited(self) -> int:
+        """Return the search's choice of move. Q breaks a tie."""
+        return int(max(zip(self.visits, self.means, self.moves, strict=True))[2])
+
+
+def descend_tree(node: Node) -> tuple[list[tuple[Node, int]], Node]:
+    """Return the choices on the way down, and the new or final position at the bottom."""
+    path = []
+    while node.priors:
+        i = node.most_promising()
+        path.append((node, i))
+        if i not in node.children:
+            node.children[i] = Node(node.position.child(node.moves[i]))
+        node = node.children[i]
+    return path, node
+
+
+def back_up(path: list[tuple[Node, int]], value: float, player: int) -> None:
+    """Count in a value that belongs to `player`. In some games, one may move twice in a row."""
+    for node, i in path:
+        node.visits[i] += 1
+        mine = value if node.player == player else -value
+        node.means[i] += (mine - node.means[i]) / node.visits[i]
+
+
+# %% [markdown]
+# In self-play, a move that the network has written off would never be looked at again. So there we
+# mix random **root noise** into the root's priors. It comes from a Dirichlet distribution, which
+# gives random shares that sum to 1; the more legal moves there are, the more of it lands on a few.
+
+
+# %%
+def search(
+    judge: Judge, positions: list[Position], simulations: int, noise: Any = None
+) -> list[Node]:
+    """Return a searched root for each position. `noise` is a random generator, or None."""
+    roots = [Node(position) for position in positions]
+    judge(roots)
+    for root in roots if noise else []:
+        shares = noise.dirichlet([min(1.0, 10 / len(root.moves))] * len(root.moves))
+        root.priors = ((1 - NOISE_SHARE) * np.array(root.priors) + NOISE_SHARE * shares).tolist()
+    for _ in range(simulations):
+        paths, leaves = [], []
+        for path, leaf in map(descend_tree, roots):
+            if not leaf.moves:
+                back_up(path, outcome(leaf.position, 0), 0)
+            elif leaf.can_win_at_once():
+                back_up(path, 1.0, leaf.player)
+            else:
+                paths.append(path)
+                leaves.append(leaf)
+        for path, leaf, value in zip(paths, leaves, judge(leaves) if leaves else [], strict=True):
+            back_up(path, value, leaf.player)
+    return roots
+
+
+# %% [markdown]
+# ## The first role: self-play
+#
+# The best network plays both sides. Early in a game it draws its move in proportion to
+# N^(1 / `TEMPERATURE`), so that games differ, and later it takes the most visited. Unlike the
+# papers, we also open with a few random moves. A good player never meets the positions that a bad
+# opponent leads it into, and with so few games it would not learn them otherwise.
+#
+# A finished game is a small JSON file in the run folder: its moves, and the search's findings for
+# each. The file is written under a hidden name and then renamed, so it is either all there or not
+# there at all. The roles meet nowhere else. Any process on any machine that can see the folder may
+# join in, and may be killed without warning.
+
+
+# %%
+def pick_move(root: Node, rng: np.random.Generator) -> int:
+    if TEMPERATURE == 0 or root.position.move_number() >= TEMPERATURE_MOVES:
+        return root.most_visited()
+    weights = (np.array(root.visits) / max(root.visits)) ** (1 / TEMPERATURE)
+    return int(rng.choice(root.moves, p=weights / weights.sum()))
+
+
+def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[list[dict[str, Any]]]:
+    """Make one move in each of N_GAMES games, yield the ones that it finished, and so on."""
+    positions = [random_opening(game, rng) for _ in range(N_GAMES)]
+    searches: list[list[Any]] = [[] for _ in positions]  # none for the random moves
+    while True:
+        finished = []
+        for i, root in enumerate(search(judge, positions, SIMULATIONS, rng)):
+            verdict = root.means[root.moves.index(root.most_visited())]
+            searches[i].append({"visits": root.visits, "q": round(verdict, 3)})
+            positions[i] = root.position.child(pick_move(root, rng))
+            if is_over(positions[i]):
+                record = {"moves": positions[i].history(), "searches": searches[i]}
+                finished.append({"format": 1, "game": GAME, **record})
+                positions[i], searches[i] = random_opening(game, rng), []
+        yield finished
+
+
+def write_game(folder: Path, record: dict[str, Any]) -> None:
+    name = f"{time.time_ns()}_{os.urandom(4).hex()}.json"  # no two machines choose the same
+    partial = folder / "games" / f".{name}"
+    try:
+        with partial.open("w") as file:
+            json.dump(record, file, separators=(",", ":"))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / "games" / name)
+    except OSError as error:
+        raise Stop(f"Cannot write a game into {folder}: {error}", 1) from None
+
+
+def best_network(folder: Path) -> keras.Model:
+    with tempfile.TemporaryDirectory() as ours:  # a copy, as the trainer may replace it meanwhile
+        return keras.models.load_model(shutil.copy(folder / "policy.keras", ours))
+
+
+def join_run(folder: Path, *keep: str) -> keras.Model:
+    """Take on a run's constants, except those to `keep`, and return its best network."""
+    try:
+        settings = json.loads((folder / "settings.json").read_text("utf-8"))
+        require(settings["lesson"] == LESSON, "another lesson made it")
+        theirs = set(settings["constants"]) & set(constants()) - MAY_CHANGE_ON_RESUME - {*keep}
+        globals().update({name: convert(name, settings["constants"][name]) for name in theirs})
+        return best_network(folder)
+    except Exception as error:
+        raise Stop(f"No network in {folder}. Start the trainer there first. ({error})") from None
+
+
+def be_self_player(folder: Path) -> None:
+    """Write games into the folder until the trainer says that it has had enough."""
+    network, version = join_run(folder), None
+    rng = np.random.default_rng()  # seeded by the system, so no two processes play the same games
+    games = self_play(load_game(), Judge(network), rng)
+    (folder / "games").mkdir(exist_ok=True)
+    while not (folder / "games" / ".enough").exists():
+        if (folder / "games" / ".wait").exists():  # the trainer is behind
+            time.sleep(0.2)
+            continue
+        if version != (version := (folder / "policy.keras").stat().st_mtime_ns):
+            network.set_weights(best_network(folder).get_weights())
+        for record in next(games):
+            write_game(folder, record)
+    print("The trainer has had enough games.")
+
+
+# %% [markdown]
+# ## The second role: the trainer
+#
+# The trainer replays each new file, and keeps the latest positions in a buffer. Each comes with two
+# targets. The shares of the search's visits are the policy π that we wish P had been. The value's
+# target y is, in the papers, the outcome z for the player who was to move. Draws count like any
+# other game: z = 0 is something to learn too.
+#
+#     loss = mean((v − y)²) − mean(Σ π · log P) + WEIGHT_DECAY · Σ weights²
+#
+# This is plain supervised learning, with no policy gradient: all the improvement comes from the
+# search.
+#
+# The papers had millions of games. With thousands, we must make more of each. An outcome is a noisy
+# verdict on a position twenty moves before it, so our y is the mean of z and the
+# search's Q for its best move (`SEARCH_SHARE`). And in Connect Four, a position seen in a mirror is
+# just as good an example, so we flip half of each batch.
+
+
+# %%
+Example = tuple[np.ndarray, list[int], np.ndarray, float]  # planes, legal moves, π, y
+
+
+def read_game(game: Any, path: Path) -> list[Example]:
+    """Return a game's searched positions. Replaying it also proves that the file is sound."""
+    require(path.is_file() and path.stat().st_size < 1e7, "it is not a small file")
+    record = json.loads(path.read_bytes())
+    require(record["format"] == 1 and record["game"] == GAME, "it is of another game or format")
+    positions = [game.new_initial_state()]
+    for move in record["moves"]:
+        require(move in positions[-1].legal_actions(), "it has an illegal move")
+        positions.append(positions[-1].child(move))
+    last, searched = positions.pop(), len(record["searches"])
+    require(is_over(last) and 0 < searched <= len(positions), "it is not a finished game")
+    positions, examples = positions[-searched:], []
+    for position, seen, found in zip(positions, planes(positions), record["searches"], strict=True):
+        moves, visits, q = position.legal_actions(), np.array(found["visits"], float), found["q"]
+        sound = visits.shape == (len(moves),) and visits.min() >= 0 and 0 < visits.sum() < 1e12
+        require(sound and -1 <= q <= 1, "its searches do not fit its moves")
+        moves_left = last.move_number() - position.move_number() - 1
+        z = GAMMA**moves_left * outcome(last, position.current_player())
+        examples.append((seen, moves, visits / visits.sum(), z + SEARCH_SHARE * (q - z)))
+    return examples
+
+
+def make_batch(examples: list[Example], choices: int) -> list[np.ndarray]:
+    """Return planes, the mask of legal moves, π and y."""
+    seen = np.stack([example[0] for example in examples])
+    legal, pi = np.zeros((2, len(examples), choices), np.float32)
+    for i, (_, moves, shares, _) in enumerate(examples):
+        legal[i, moves], pi[i, moves] = 1, shares
+    if GAME == "connect_four":
+        seen[::2], legal[::2], pi[::2] = seen[::2, :, ::-1], legal[::2, ::-1], pi[::2, ::-1]
+    return [seen, legal, pi, np.array([example[3] for example in examples], np.float32)]
+
+
+# %% [markdown]
+# ### A learning rate that steers itself
+#
+# An update takes a few passes over one batch. As in PPO, we watch the KL divergence between the
+# policy before and after. Beyond four times `KL_TARGET`, the passes stop early. Afterwards the
+# learning rate's multiplier goes down if the policy moved too far, and up if it hardly moved.
+#
+# To judge the value we log the **explained variance**, 1 − var(y − v) / var(y). It is 1 if v
+# matches every target, and 0 if it does no better than a constant.
+
+
+# %%
+def adapted_multiplier(multiplier: float, kl: float) -> float:
+    if kl > 2 * KL_TARGET:
+        return max(multiplier / 1.5, 0.1)
+    if kl < KL_TARGET / 2:
+        return min(multiplier * 1.5, 10.0)
+    return multiplier
+
+
+def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
+    return float(1 - np.var(targets - values) / np.var(targets)) if np.var(targets) else 0.0
+
+
+class Notes:
+    """A list that can grow, dressed as a variable so that a checkpoint will keep it."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self.variables = [self]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.frombuffer(json.dumps(self.items).encode(), np.uint8)
+
+    def assign(self, saved: np.ndarray) -> None:
+        self.items = json.loads(saved.tobytes())
+
+
+class Agent:
+    """The network that learns, the best so far, the buffer, and the update rule."""
+
+    def __init__(self, game: Any) -> None:
+        keras.utils.set_random_seed(SEED)
+        self.game, self.network = game, build_network(game)
+        self.policy = keras.models.clone_model(self.network)  # the best so far
+        self.policy.set_weights(self.network.get_weights())
+        self.optimizer = keras.optimizers.Adam(LEARNING_RATE)  # it also stores the rate in use
+        self.optimizer.build(self.network.trainable_variables)
+        self.buffer: collections.deque[Example] = collections.deque(maxlen=BUFFER_SIZE)
+        self.used = Notes()  # the names of the files taken in, from which the buffer can be rebuilt
+        self.saved = {  # what a checkpoint must hold for a stopped run to go on
+            "network": self.network,
+            "best": self.policy,
+            "optimizer": self.optimizer,
+            "used": self.used,
+        }
+        self.challenger, self.champion = Judge(self.network), Judge(self.policy)
+        self.compiled_step, self.compiled_answers = (
+            tf.function(self.step),
+            tf.function(self.answers),
+        )
+
+    def answers(self, seen: tf.Tensor, legal: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return log P, in which illegal moves get no probability, and v."""
+        logits, values = self.network(seen)
+        return tf.nn.log_softmax(logits - 1e9 * (1 - legal)), values[:, 0]
+
+    def step(self, batch: list[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        """Take one gradient step. Return log P, v and the two losses, all from before it."""
+        seen, legal, pi, y = batch
+        weights = self.network.trainable_variables
+        with tf.GradientTape() as tape:
+            log_p, values = self.answers(seen, legal)
+            value_loss = tf.reduce_mean(tf.square(values - y))
+            policy_loss = -tf.reduce_mean(tf.reduce_sum(pi * log_p, axis=1))
+            size = tf.add_n([tf.reduce_sum(tf.square(w)) for w in weights])
+            total = value_loss + policy_loss + WEIGHT_DECAY * size
+        self.optimizer.apply(tape.gradient(total, weights), weights)
+        return log_p, values, value_loss, policy_loss
+
+    def update(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Take up to PASSES steps on one batch, and steer the learning rate."""
+        examples = [self.buffer[i] for i in rng.integers(len(self.buffer), size=BATCH_SIZE)]
+        seen, legal, _, y = batch = make_batch(examples, self.game.num_distinct_actions())
+        old, old_values, value_loss, policy_loss = map(np.asarray, self.compiled_step(batch))
+        for passes in range(1, PASSES + 1):
+            new, values = map(np.asarray, self.compiled_answers(seen, legal))
+            kl = float(np.sum(legal * np.exp(old) * (old - new), axis=1).mean())
+            if kl > 4 * KL_TARGET or passes == PASSES:
+                break
+            self.compiled_step(batch)
+        multiplier = adapted_multiplier(float(self.optimizer.learning_rate) / LEARNING_RATE, kl)
+        self.optimizer.learning_rate.assign(LEARNING_RATE * multiplier)
+        return {
+            "value_loss": float(value_loss),
+            "policy_loss": float(policy_loss),
+            "entropy": -np.sum(np.exp(new) * new, axis=1).mean(),
+            "kl": kl,
+            "passes": passes,
+            "multiplier": multiplier,
+            "explained_variance_before": explained_variance(old_values, y),
+            "explained_variance_after": explained_variance(values, y),
+        }
+
+
+# %% [markdown]
+# ## The arena
+#
+# A lower loss does not make a stronger player. It may only mean duller games. So the trainer now
+# and then holds a match, and the network that is learning becomes the best only if it beats the
+# best. (This comes from the 2017 paper. The later one does without.) Each random opening is played
+# twice, with the colours swapped, so that neither has the luck.
+#
+# Nor can self-play draw our curve, since you always score 50% against yourself. For that we play a
+# fixed opponent: OpenSpiel's own tree search, which has no network, and rates a position by
+# playing it out at random. A win is 1 point and a draw is half.
+
+
+# %%
+Player = Any  # a function from a list of positions to a move for each
+
+
+def searcher(judge: Judge, simulations: int) -> Player:
+    return lambda positions: [root.most_visited() for root in search(judge, positions, simulations)]
+
+
+def match(ours: Player, theirs: Player, positions: list[Position]) -> list[tuple[float, int]]:
+    """Play on from each position, as player 0, 1, 0, 1 and so on. Return points and lengths."""
+    while playing := [i for i, position in enumerate(positions) if not is_over(position)]:
+        our_turn = [i for i in playing if positions[i].current_player() == i % 2]
+        player, games = (ours, our_turn) if our_turn else (theirs, playing)
+        for i, move in zip(games, player([positions[i] for i in games]), strict=True):
+            positions[i] = positions[i].child(move)
+    return [((1 + outcome(p, i % 2)) / 2, p.move_number()) for i, p in enumerate(positions)]
+
+
+def arena(agent: Agent, rng: np.random.Generator) -> float:
+    """Return the challenger's share of the points. With more than half, it takes the title."""
+    openings = [random_opening(agent.game, rng) for _ in range(ARENA_GAMES // 2)]
+    players = [searcher(judge, ARENA_SIMULATIONS) for judge in (agent.challenger, agent.champion)]
+    results = match(players[0], players[1], [p for p in openings for _ in range(2)])
+    share = float(np.mean([points for points, _ in results]))
+    if share > 0.5:
+        agent.policy.set_weights(agent.network.get_weights())
+    return share
+
+
+latest_episodes: list[tuple[float, int]] = []  # each game's points and length, for the curve
+
+
+def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
+    """Play one game for each seed against the fixed opponent, taking each side in turn."""
+    import pyspiel
+
+    game, seed = load_game(), (SEED + seeds.start) % 2**31
+    rollouts = pyspiel.RandomRolloutEvaluator(1, seed)
+    bot = pyspiel.MCTSBot(game, rollouts, 2.0, OPPONENT_ROLLOUTS, 1_000, True, seed, False)
+    ours, starts = (
+        searcher(Judge(policy), PLAY_SIMULATIONS),
+        [game.new_initial_state()] * len(seeds),
+    )
+    latest_episodes[:] = match(ours, lambda positions: map(bot.step, positions), starts)
+    points = np.array([points for points, _ in latest_episodes])
+    return {"mean_return": points.mean(), "std_return": points.std()}
+
+
+# %% [markdown]
+# ## The training loop
+#
+# A "step" is one position taken in, so waiting for games costs none of the budget. The checkpoint
+# lists the files that it has counted. After a crash, the trainer refills its buffer from those, and
+# takes the others in as new. No game is ever deleted.
+#
+# With enough machines, games arrive faster than the trainer can use them, and it would spend its
+# budget on those of an old network. So when it is 500 games behind, it leaves a note for self-play
+# to wait.
+
+
+# %%
+def examples_in(agent: Agent, run: Run, name: str) -> list[Example]:
+    try:
+        return read_game(agent.game, run.folder / "games" / name)
+    except Exception as error:  # a stray file can be wrong in any way at all
+        run.bar.write(f"Skipping games/{name!a}: {str(error)[:100]!a}", file=sys.stderr)
+        return []
+
+
+def take_in(agent: Agent, run: Run, name: str) -> None:
+    """Count one game, make the updates that it pays for, and hold a match if one is due."""
+    if not (examples := examples_in(agent, run, name)):
+        return
+    before, run.step = run.step, run.step + len(examples)
+    agent.buffer.extend(examples)
+    agent.used.items.append(name)
+    run.log(game_length=len(examples))
+    if len(agent.buffer) >= min(4 * BATCH_SIZE, BUFFER_SIZE):  # fewer would be learned by heart
+        for _ in range(run.step // STEPS_PER_UPDATE - before // STEPS_PER_UPDATE):
+            run.log(**agent.update(run.rng))
+    if run.step // ARENA_EVERY > before // ARENA_EVERY or run.step >= TOTAL_STEPS:
+        run.log(arena_share=arena(agent, run.rng))
+        run.save()  # self-play finds the best network in policy.keras
+
+
+def train(agent: Agent, run: Run) -> None:
+    """Learn from each game that turns up in the folder, until the budget is spent."""
+    games = run.folder / "games"
+    games.mkdir(exist_ok=True)
+    (games / ".enough").unlink(missing_ok=True)
+    for name in reversed(agent.used.items):
+        room = BUFFER_SIZE - len(agent.buffer)
+        agent.buffer.extendleft(examples_in(agent, run, name)[::-1][:room] if room else [])
+    seen, waiting = set(agent.used.items), collections.deque[str]()
+    latest_episodes.clear()
+    with contextlib.ExitStack() as cleanup:
+        processes: list[Any] = [None] * N_WORKERS if ROLE == "all" else []
+        while True:
+            going = run.keep_going()
+            while latest_episodes:
+                run.record_episode(*latest_episodes.pop(0))
+            if not going:
+                run.log(now=True)
+                break
+            processes = [kept_running(process, run, cleanup) for process in processes]
+            if not waiting:
+                time.sleep(0.2)
+                waiting += sorted(n for n in set(os.listdir(games)) - seen if n[0] != ".")
+                seen.update(waiting)
+            pause = games / ".wait"
+            pause.touch() if len(waiting) > 500 else pause.unlink(missing_ok=True)
+            if waiting:
+                take_in(agent, run, waiting.popleft())
+    if not run.interrupted:
+        (games / ".enough").touch()
+
+
+# %% [markdown]
+# With `--role all`, the trainer starts its own self-play processes, and replaces any that is
+# killed. As in lesson 9, they watch their parent, so that they cannot outlive it.
+
+
+# %%
+def self_play_process(folder: Path, games: int) -> None:
+    globals().update(N_GAMES=games)
+
+    def die_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    be_self_player(folder)
+
+
+def kept_running(process: Any, run: Run, cleanup: contextlib.ExitStack[Any]) -> Any:
+    """Return this self-play process if it is alive, or else a new one."""
+    if process and (process.is_alive() or run.interrupted):
+        return process
+    if process and process.exitcode > 0:  # a signal gives a code below 0
+        run.save()
+        raise Stop(f"Self-play failed, with the error above. Saved in {run.folder}.", 1)
+    strikes = process.strikes + 1 if process and process.first_step == run.step else 0
+    if strikes == 3:
+        run.save()
+        raise Stop(f"Self-play keeps being killed. Is memory short? Saved in {run.folder}.", 1)
+    spawn = multiprocessing.get_context("spawn")  # a forked copy of TensorFlow would hang
+    process = spawn.Process(target=self_play_process, args=[run.folder, N_GAMES], daemon=True)
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # so that it is born deaf to Ctrl-C
+    process.start()
+    signal.signal(signal.SIGINT, handler)
+    process.strikes, process.first_step = strikes, run.step
+    cleanup.callback(process.join)
+    cleanup.callback(process.kill)
+    return process
+
+
+# %% [markdown]
+# ## The third role: you
+#
+# `--role play` draws the board in the terminal, and the best network answers with a full search.
+
+
+# %%
+def picture(position: Position) -> str:
+    if GAME == "chess":  # its plain text is a one-line code
+        return str(position.debug_string().split("\n", 2)[2].split("To play")[0])
+    return f"{position}0123456" if GAME == "connect_four" else str(position)
+
+
+def ask_for_move(position: Position) -> int:
+    """Ask until the answer is a legal move. Few moves go by number, and many by name."""
+    moves = position.legal_actions()
+    if GAME in COUNTER_PLANES:  # columns, or squares in reading order
+        names = {str(move): move for move in moves}
+    else:
+        names = {position.action_to_string(move).rstrip("+#"): move for move in moves}
+    while (answer := input(f"Your move ({', '.join(names)}): ").strip().rstrip("+#")) not in names:
+        print(f"{answer!a} is not a legal move here.")
+    return int(names[answer])
+
+
+def play_a_person(folder: Path) -> None:
+    opponent = searcher(Judge(join_run(folder, "PLAY_SIMULATIONS")), PLAY_SIMULATIONS)
+    position = load_game().new_initial_state()
+    you = position.current_player() if YOU_START else 1 - position.current_player()
+    while not is_over(position):
+        if position.current_player() == you:
+            print(f"\n{picture(position)}\n")
+            move = ask_for_move(position)
+        else:
+            move = opponent([position])[0]
+            print(f"The network plays {position.action_to_string(move)}.")
+        position = position.child(move)
+    verdict = {1: "You win.", 0: "A draw.", -1: "The network wins."}[int(outcome(position, you))]
+    print(f"\n{picture(position)}\n\n{verdict}")
+
+
+# %% [markdown]
+# ## Housekeeping (safe to skip)
+#
+# Flags, the run folder and the plot. This cell holds no reinforcement learning, and is the same
+# in every lesson.
+
+# %%
+import argparse, contextlib, json, re, shlex, signal, sqlite3, sys, time  # noqa: E401, I001
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from tqdm import tqdm
+
+IN_NOTEBOOK = "get_ipython" in vars(sys.modules["__main__"])
+
+
+class Stop(Exception):
+    """Stop(message) or Stop(message, exit_code): a problem that needs no traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Stop(message)
+
+
+def require_between(low: float, high: float, *names: str) -> None:
+    for name in names:
+        require(low <= globals()[name] <= high, f"{flag(name)} must be from {low:,} to {high:,}.")
+
+
+def finite(name: str, value: Any) -> Any:
+    if not (abs(value) < np.inf if isinstance(value, float) else np.isfinite(value).all()):
+        raise FloatingPointError(f"{name} is NaN or infinite")
+    return value
+
+
+def flag(name: str) -> str:
+    return "--" + name.lower().replace("_", "-")
+
+
+def constants() -> dict[str, Any]:
+    kinds = "int", "float", "float | None", "bool", "str", "dict[str, Any]"
+    return {n: globals()[n] for n, kind in __annotations__.items() if n.isupper() and kind in kinds}
+
+
+def convert(name: str, value: Any) -> Any:
+    """Give a flag's text, or an edited constant, the type in its annotation."""
+    kind, word = __annotations__[name], str(value).lower()
+    if kind == "str":
+        return str(value or "")
+    if (kind, word) in [("bool", "true"), ("bool", "false"), ("float | None", "none")]:
+        return {"true": True, "false": False, "none": None}[word]
+    with contextlib.suppress(TypeError, ValueError):
+        if kind.startswith("dict"):
+            return {**json.loads(value if isinstance(value, str) else json.dumps(value))}
+        if kind.startswith("float") and np.isfinite(float(value)):
+            return float(value)
+        if kind == "int" and float(value).is_integer():
+            return int(float(value))
+    raise Stop(f"{flag(name)} must be a valid {kind.replace('dict', 'JSON dict')}, not {value!r}.")
+
+
+def launch(lesson: Callable[[], None], argv: list[str] | None) -> None:
+    """Let flags override the constants, check them, and run the lesson."""
+    source = "" if IN_NOTEBOOK else Path(__file__).read_text("utf-8")
+    comments = dict(re.findall(r"^([A-Z_0-9]+): .*?  # (.*)", source, re.MULTILINE))
+    parser = argparse.ArgumentParser(usage="%(prog)s [--help] [--FLAG X]", allow_abbrev=False)
+    for name, value in (defaults := constants()).items():
+        about = f"{comments.get(name, '')} [{value!r}]".replace("%", "%%")
+        bare: dict[str, Any] = {"nargs": "?", "const": True} if isinstance(value, bool) else {}
+        parser.add_argument(flag(name), dest=name, default=value, help=about, metavar="X", **bare)
+    sys.path.append(os.getcwd())  # so that my_module:Name-v0 is found in the current folder
+    try:
+        given = vars(parser.parse_args((argv or []) if IN_NOTEBOOK else argv))
+        globals().update({name: convert(name, value) for name, value in given.items()})
+        check_settings()
+        lesson()
+    except Stop as stop:
+        if IN_NOTEBOOK:
+            raise stop from None
+        parser.exit(stop.args[1] if len(stop.args) > 1 else 2, f"{stop.args[0]}\n")
+    finally:
+        globals().update(defaults if IN_NOTEBOOK else {})  # there, flags must not outlast a run
+
+
+class Run:
+    """One run's folder, clock and curves. Each item of `saved` has a list of `variables`."""
+
+    def __init__(self, policy: keras.Model, saved: dict[str, Any], env_spec: Any = None) -> None:
+        self.policy, self.best_policy = policy, keras.models.clone_model(policy)
+        self.saved = saved | {"best_policy": self.best_policy}
+        self.goal, self.keep_best = getattr(env_spec, "reward_threshold", None), True
+        self.task = constants().get("ENV_ID")
+        self.words = "environment steps", "return", "training episode"  # the plot's x, y and dots
+        self.step, self.seconds, self.interrupted = 0, 0.0, 0
+        self.episodes: list[Any] = []
+        self.evaluations: list[Any] = []
+        self.signals: dict[str, list[float]] = {}
+        new = f"runs/{LESSON}_{time.strftime('%Y%m%d-%H%M%S')}_{os.urandom(2).hex()}"
+        self.folder = Path(RUN_DIR or new).expanduser()
+        self.settings: dict[str, Any] = {"format": 1, "lesson": LESSON, "constants": constants()}
+        self.settings["versions"] = {m.__name__: m.__version__ for m in (tf, keras, gym, np)}
+        kinds = re.compile(r'(?:"keras.layers", "class_name"|"activation"): "(\w+)"')
+        self.settings["networks"] = {
+            name: kinds.findall(item.to_json()) + [list(weight.shape) for weight in item.weights]
+            for name, item in saved.items()
+            if isinstance(item, keras.Model)
+        }
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Open the folder before the training loop, and save everything after it."""
+        with contextlib.ExitStack() as cleanup:
+            try:
+                self.open(cleanup)
+            except Exception as error:
+                why = error if isinstance(error, Stop) else f"it is damaged or unusable ({error})"
+                why = "another run is using it" if "database is locked" in str(error) else why
+                raise Stop(f"Cannot use {self.folder}: {why}\nOr use a new --run-dir.") from None
+            for number in signal.SIGINT, signal.SIGTERM:
+                cleanup.callback(signal.signal, number, signal.signal(number, self.interrupt))
+            self.save()
+            self.writer = tf.summary.create_file_writer(str(self.folder), flush_millis=5_000)
+            cleanup.callback(self.writer.close)
+            self.bar = cleanup.enter_context(tqdm(total=TOTAL_STEPS, ascii=True, mininterval=0.25))
+            self.rng = np.random.default_rng([SEED, self.step])
+            self.started = time.perf_counter() - self.seconds
+            try:
+                yield
+                self.save()
+            except FloatingPointError as error:
+                kept = f"The last good checkpoint is in {self.folder}."
+                raise Stop(f"Stopped at step {self.step}: {error}. {kept}", 1) from None
+            self.write("reward.png", self.plot)
+        if self.interrupted:
+            again = f"the same command with --run-dir {shlex.quote(str(self.folder))}"
+            raise Stop(f"Saved at step {self.step}. To go on, run {again}", 128 + self.interrupted)
+
+    def interrupt(self, number: int, frame: object) -> None:
+        self.interrupted = number  # the loop stops at its next safe point...
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # ...or on a second Ctrl-C
+
+    def open(self, cleanup: contextlib.ExitStack[Any]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        settings = self.folder / "settings.json"
+        require(not any(self.folder.glob("[!.]*")) or settings.exists(), "it holds other files")
+        lock = sqlite3.connect(self.folder / ".lock", timeout=0)  # a lock that dies with us
+        cleanup.callback(lock.close)
+        lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")
+        if not settings.exists():
+            return
+        old = json.loads(settings.read_text("utf-8"))
+        require(old["format"] == 1 and old["lesson"] == LESSON, "another lesson or format made it")
+        changed = [
+            f"{flag(name)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
+            for name, value in old["constants"].items()
+            if name not in MAY_CHANGE_ON_RESUME and constants().get(name, value) != value
+        ]
+        require(not changed, f"to go on with its run, add {' '.join(changed)}")
+        for name, layers in self.settings["networks"].items():
+            require(old["networks"][name] == layers, f"its {name} network differs from this one")
+        if list(self.folder.glob("[!.]*")) != [settings]:  # else it died before its first save
+            with np.load(self.folder / "checkpoint.npz") as file:
+                for key, v in self.variables().items():
+                    np.copyto(v, file[key]) if isinstance(v, np.ndarray) else v.assign(file[key])
+                progress = json.loads(file["progress"].item())
+            self.step, self.seconds, self.episodes, self.evaluations = progress
+
+    def variables(self) -> dict[str, Any]:
+        return {f"{n}/{i}": v for n, x in self.saved.items() for i, v in enumerate(x.variables)}
+
+    def write(self, name: str, save: Callable[[Path], object]) -> None:
+        """Write beside the file, then rename, so that a crash leaves the old one or the new."""
+        partial = self.folder / f".partial.{name}"
+        try:
+            save(partial)
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise Stop(f"Cannot write {self.folder / name}: {error}", 1) from None
+
+    def save(self) -> None:
+        if not (self.evaluations and self.keep_best):
+            self.best_policy.set_weights(self.policy.get_weights())
+        arrays: Any = {k: finite(k, np.asarray(v)) for k, v in self.variables().items()}
+        progress = json.dumps([self.step, self.seconds, self.episodes, self.evaluations]).encode()
+        self.write("settings.json", lambda p: p.write_text(json.dumps(self.settings, indent=1)))
+        self.write("checkpoint.npz", lambda p: np.savez(p, progress=progress, **arrays))
+        self.write("policy.keras", self.best_policy.save)
+        self.write_csv("episodes.csv", "episode,step,return,length,seconds", self.episodes)
+        self.write_csv("evaluations.csv", "step,seconds,mean_return,std_return", self.evaluations)
+        self.next_save = time.monotonic() + CHECKPOINT_SECONDS
+
+    def write_csv(self, name: str, header: str, rows: list[Any]) -> None:
+        self.write(name, lambda p: np.savetxt(p, rows, "%.12g", ",", header=header, comments=""))
+
+    def new_seed(self) -> int:
+        return int(self.rng.integers(2**31, 2**32))  # evaluation uses the small numbers
+
+    def record_episode(self, total: float, length: int) -> None:
+        self.log(episode_return=total)
+        self.episodes.append([len(self.episodes) + 1, self.step, total, length, self.seconds])
+
+    def log(self, now: bool = False, **signals: Any) -> None:
+        """Gather signals, and send their means to TensorBoard whenever the bar moves."""
+        self.seconds = round(time.perf_counter() - self.started, 3)
+        for name, value in signals.items():
+            self.signals.setdefault(name, []).append(finite(f"the {name}", float(value)))
+        if self.bar.update(min(self.step, TOTAL_STEPS) - self.bar.n) or now:
+            with self.writer.as_default(self.step):
+                for name in list(self.signals):
+                    tf.summary.scalar(name, np.mean(self.signals.pop(name)))
+
+    def evaluation_due(self) -> bool:
+        last = self.evaluations[-1][0] if self.evaluations else 0
+        return self.step // EVAL_EVERY > last // EVAL_EVERY or last < TOTAL_STEPS <= self.step
+
+    def keep_going(self) -> bool:
+        if self.evaluation_due() and not self.interrupted:
+            seconds = round(time.perf_counter() - self.started, 3)
+            scores = evaluate(self.policy, range(EVAL_EPISODES))
+            self.started = time.perf_counter() - seconds  # evaluating is off the clock
+            self.log(True, **{f"evaluation/{name}": score for name, score in scores.items()})
+            if all(scores["mean_return"] >= row[2] for row in self.evaluations):
+                self.best_policy.set_weights(self.policy.get_weights())
+            self.evaluations += [[self.step, seconds, scores["mean_return"], scores["std_return"]]]
+            self.bar.set_postfix(evaluation=f"{scores['mean_return']:.1f}")
+        if time.monotonic() >= self.next_save:
+            self.save()
+        solved = STOP_AT_RETURN is not None and any(
+            e[2] >= STOP_AT_RETURN for e in self.evaluations
+        )
+        return not (self.interrupted or solved or self.step >= TOTAL_STEPS)
+
+    def plot(self, path: Path) -> None:
+        _, steps, returns, _, _ = np.reshape(self.episodes, (-1, 5)).T
+        window = MOVING_AVERAGE_EPISODES
+        moving = [returns[max(0, i + 1 - window) : i + 1].mean() for i in range(len(returns))]
+        axes = plt.figure(figsize=(8, 4.5), layout="constrained").gca()
+        axes.plot(steps, returns, ".", color="0.75", markersize=3, label=self.words[2])
+        axes.plot(steps, moving, linewidth=2, label=f"moving average of {window}")
+        axes.plot(*np.reshape(self.evaluations, (-1, 4)).T[[0, 2]], "o", label="evaluation")
+        if self.goal is not None:
+            axes.axhline(self.goal, color="green", linestyle="--", linewidth=1, label="goal")
+        axes.set_title(f"{LESSON} on {self.task}", parse_math=False)
+        axes.set(xlabel=self.words[0], ylabel=self.words[1])
+        axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        plt.savefig(path, dpi=120)
+
+    def finish(self, scores: dict[str, float]) -> None:
+        report = ", ".join(f"{name.replace('_', ' ')} {x:.2f}" for name, x in scores.items())
+        text = f"Best policy on fresh episodes: {report}\nThe plot and the run are in {self.folder}"
+        print(text.encode("ascii", "backslashreplace").decode())
+        if IN_NOTEBOOK or (sys.stdout.isatty() and plt.get_backend().lower() != "agg"):
+            plt.show()
+
+
+# %% [markdown]
+# ## Run it
+#
+# Each grey dot is a game against the fixed opponent: a loss, a draw or a win. In TensorBoard, the
+# gap between `explained_variance_after` and `_before` is how much of a batch is learned by heart.
+
+# %%
+LESSON = "alphazero_connect_four"
+MAY_CHANGE_ON_RESUME = {"TOTAL_STEPS", "STOP_AT_RETURN", "CHECKPOINT_SECONDS", "RUN_DIR"}
+MAY_CHANGE_ON_RESUME |= {"ROLE", "N_WORKERS", "N_GAMES", "FINAL_GAMES", "YOU_START"}
+
+
+def lesson() -> None:
+    """Take up a role. The trainer ends with a longer match against the fixed opponent."""
+    folder = Path(RUN_DIR).expanduser()
+    if ROLE in ("self-play", "play"):
+        try:
+            be_self_player(folder) if ROLE == "self-play" else play_a_person(folder)
+        except (KeyboardInterrupt, EOFError) as reason:
+            raise Stop("\nStopped.", 130 if isinstance(reason, KeyboardInterrupt) else 0) from None
+        return
+    agent = Agent(load_game())
+    run = Run(agent.policy, agent.saved)
+    run.keep_best, run.task = False, GAME  # the arena says which is best, not the evaluations
+    run.words = "positions of self-play", "points against the fixed opponent", "game"
+    with run.training():
+        train(agent, run)
+    run.finish(evaluate(run.best_policy, range(1_000_000, 1_000_000 + FINAL_GAMES)))
+
+
+def main(argv: list[str] | None = None) -> None:
+    launch(lesson, argv)
+
+
+if __name__ == "__main__":
+    main()
+
+# %% [markdown]
+# ## Try this
+#
+#     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 20 \
+#         --play-simulations 1 --arena-simulations 1 --opponent-rollouts 50 --n-workers 1 \
+#         --total-steps 6000 --arena-every 1000 --eval-every 1000 --eval-episodes 40
+#
+# 1. `--simulations 1`. TODO
+# 2. `--random-moves 0 --noise-share 0 --temperature 0`. TODO
+# 3. `--kl-target 0.00001`. TODO

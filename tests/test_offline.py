@@ -1,0 +1,195 @@
+"""Offline DQN: its file format, its split, its conservative term, and several devices."""
+
+import io
+import math
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pytest import approx
+from support import (
+    FILES,
+    OFFLINE,
+    TESTS,
+    failure,
+    flags,
+    load,
+    quick_constants,
+    ready,
+    saved_policy,
+    table,
+    tensor,
+    toy,
+    train,
+)
+
+FIXTURE = TESTS / "format_1_dataset.npz"  # 300 steps of CartPole. It is never regenerated.
+
+
+def arrays(**changes):
+    with np.load(FIXTURE) as file:
+        data = dict(file)
+    data |= {name: change and change(data[name]) for name, change in changes.items()}
+    return {name: array for name, array in data.items() if array is not None}
+
+
+def read(path):
+    lesson = load(OFFLINE)
+    return lesson.read_dataset(Path(path), lesson.make_env())
+
+
+def test_the_conservative_loss():
+    loss = load(OFFLINE).conservative_loss(tensor([[math.log(3), 0], [5, 5]]), tensor([0, 5]))
+    assert float(loss) == approx((math.log(4) + math.log(2)) / 2)
+
+
+def test_only_the_conservative_term_presses_down_an_untried_action():
+    """Every step costs 1, and only action 0 is tried. Action 1 keeps its hopeful first guess."""
+    shown = np.ones((100, 1))
+    columns = shown, np.zeros(100), -np.ones(100), shown, np.ones(100), np.zeros(100)
+    np.savez("narrow.npz", **dict(zip(load(OFFLINE).COLUMNS, columns, strict=True)))
+    for weight, favourite in (0, 1), (1, 0):
+        train(OFFLINE, DATASET="narrow.npz", CQL_WEIGHT=weight, **toy("Constant"))
+        assert saved_policy()(shown[:1]).numpy().argmax() == favourite
+        shutil.rmtree("run")
+
+
+def test_whole_episodes_are_held_out_by_the_seed():
+    data = {"terminated": np.arange(300) % 6 == 2, "truncated": np.arange(300) % 6 == 5}
+    training, held_out = load(OFFLINE).split(data)
+    assert (len(training), len(held_out)) == (240, 60)
+    assert not set(training // 3) & set(held_out // 3)
+    assert load(OFFLINE).split(data)[1].tolist() == held_out.tolist()
+    assert load(OFFLINE, SEED=1).split(data)[1].tolist() != held_out.tolist()
+
+
+def test_a_released_file_trains_and_held_out_rows_teach_nothing():
+    first = train(OFFLINE, DATASET=str(FIXTURE))
+    assert len(first.agent.data["rewards"]) == 300
+    held_out = np.isin(range(300), first.split(first.agent.data)[1])
+    np.savez("spoilt.npz", **arrays(rewards=lambda r: np.where(held_out, 1e3, r)))
+    second = train(OFFLINE, DATASET="spoilt.npz", RUN_DIR="spoilt")
+    assert all(map(np.array_equal, first.agent.network.weights, second.agent.network.weights))
+    assert second.agent.history.items[-1][1] > 1e5 > first.agent.history.items[-1][1]
+
+
+def test_the_last_policy_is_saved_and_a_stopped_run_goes_on():
+    lesson, scores = ready(OFFLINE, EVAL_EVERY=100, TOTAL_STEPS=10**9), iter([9, 5, 1])
+    real = lesson.evaluate
+
+    def evaluate(policy, seeds):
+        if (score := next(scores)) == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return real(policy, seeds) | {"mean_return": score}
+
+    lesson.evaluate = evaluate
+    with pytest.raises(SystemExit, match="143"):
+        lesson.main([])
+    assert all(map(np.array_equal, saved_policy().weights, lesson.agent.network.weights))
+    data = Path("run/dataset.npz").stat().st_mtime_ns
+    again = train(OFFLINE, EVAL_EVERY=100, TOTAL_STEPS=400)
+    assert [row[0] for row in again.agent.history.items] == [100, 200, 300, 400]
+    assert table("episodes")["step"].tolist() == [100, 100, 200, 200, 300, 300, 400, 400]
+    assert int(again.agent.optimizer.iterations) == 400
+    assert Path("run/dataset.npz").stat().st_mtime_ns == data
+    assert Path("run/held_out.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"rewards": None, "actions": None}, "lacks the arrays actions, rewards"),
+        ({"rewards": lambda x: x[1:]}, "differ in length"),
+        ({"rewards": lambda x: x[0]}, "differ in length"),
+        ({"rewards": lambda x: x[:, None]}, "should have the shape (300,)"),
+        ({"rewards": lambda x: x * np.nan}, "rewards holds a NaN"),
+        ({"rewards": lambda x: x * 1e300}, "rewards holds a NaN or an infinity"),
+        ({"rewards": lambda x: x.astype(str)}, "should hold numbers"),
+        ({"rewards": lambda x: x.astype(object)}, "allow_pickle"),
+        ({"observations": lambda x: x[:, :3]}, "should have the shape (300, 4)"),
+        ({"next_observations": lambda x: x + np.inf}, "next_observations holds a NaN"),
+        ({"actions": lambda x: x + 1}, "from 0 to 1"),
+        ({"actions": lambda x: x / 2}, "whole"),
+        ({"terminated": lambda x: 2 * x}, "from 0 to 1"),
+        ({"terminated": np.zeros_like, "truncated": np.zeros_like}, "two episodes"),
+        (dict.fromkeys(load(OFFLINE).COLUMNS, lambda x: x[:0]), "two episodes"),
+    ],
+)
+def test_wrong_arrays_are_refused(changes, cause, capsys):
+    np.savez("data.npz", **arrays(**changes))
+    code, message = failure(capsys, OFFLINE, DATASET="data.npz")
+    assert (code, cause in message, Path("run").exists()) == (2, True, False), message
+
+
+def test_damaged_and_oversized_files_are_refused(capsys):
+    whole = FIXTURE.read_bytes()
+    header, boast = io.BytesIO(), io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f4", "fortran_order": False, "shape": (10**13,)}
+    )
+    with zipfile.ZipFile(boast, "w") as archive:
+        for name in arrays():
+            archive.writestr(f"{name}.npy", header.getvalue())
+    flipped = whole[:500] + bytes(8) + whole[508:]
+    for content in b"", b"a,b\n1,2\n", whole[:-30], whole[:2_000], flipped, boast.getvalue():
+        Path("data.npz").write_bytes(content)
+        code, message = failure(capsys, OFFLINE, DATASET="data.npz")
+        assert (code, "Cannot read data.npz" in message) == (2, True)
+    assert failure(capsys, OFFLINE, DATASET="missing.npz")[0] == 2
+    np.savez_compressed("bomb.npz", **arrays(rewards=lambda _: np.zeros(10**6)))
+    code, message = failure(capsys, OFFLINE, DATASET="bomb.npz", MAX_DATASET_GB=0.001)
+    assert (code, "--max-dataset-gb" in message, Path("run").exists()) == (2, True, False)
+    code, message = failure(capsys, OFFLINE, COLLECT_STEPS=10**9)
+    assert (code, "--collect-steps" in message, Path("run").exists()) == (2, True, False)
+
+
+def test_other_number_types_and_extra_arrays_are_fine():
+    other = arrays(actions=np.float16, observations=np.asfortranarray, terminated=np.uint8)
+    np.savez("other.npz", notes=np.array(["mine"]), **other | {"rewards": other["rewards"] > 0})
+    ours, theirs = read(FIXTURE), read("other.npz")
+    assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
+
+
+def test_atari_frames():
+    short = {"COLLECT_STEPS": 60, "MAX_EPISODE_STEPS": 20, "UPDATES_PER_BURST": 2, "TOTAL_STEPS": 2}
+    lesson = ready(OFFLINE, ENV_ID="ALE/Pong-v5", FRAME_SIZE=42, **short)
+    lesson.evaluate = lambda policy, seeds, real=lesson.evaluate: real(policy, seeds[:1])
+    lesson.main([])
+    with np.load("run/dataset.npz") as file:
+        assert (file["observations"].shape, file["observations"].dtype) == (
+            (60, 4, 42, 42),
+            "uint8",
+        )
+    assert saved_policy().output_shape == (None, 6)
+
+
+TWO_DEVICES = """
+import sys
+import offline_dqn_cartpole as lesson, tensorflow as tf
+halves = [tf.config.LogicalDeviceConfiguration()] * 2
+tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+def train(agent, run, real=lesson.train):
+    assert agent.strategy.num_replicas_in_sync == 2
+    real(agent, run)
+lesson.train = train
+lesson.main(sys.argv[1:])
+"""
+
+
+def test_two_devices_take_the_same_steps_as_one():
+    # Adam ignores a gradient's scale, so compare what it has remembered of the gradients too.
+    constants = {"DATASET": str(FIXTURE), "TOTAL_STEPS": 20, "UPDATES_PER_BURST": 10}
+    train(OFFLINE, **constants)
+    there = flags(quick_constants(OFFLINE, RUN_DIR=str(Path("two").resolve()), **constants))
+    command = [sys.executable, "-c", TWO_DEVICES, *there]
+    subprocess.run(command, check=True, timeout=300, cwd=FILES[OFFLINE].parent)
+    with np.load("run/checkpoint.npz") as one, np.load("two/checkpoint.npz") as two:
+        names = [name for name in one if name.startswith(("network", "optimizer"))]
+        assert len(names) > 15
+        for name in names:
+            assert two[name] == approx(one[name], rel=1e-2, abs=1e-4), name
