@@ -58,7 +58,7 @@ GAME: str = "connect_four"  # or tic_tac_toe, chess, othello: OpenSpiel's two-pl
 ROLE: str = "all"  # all, or just one of trainer, self-play and play
 MAX_EPISODE_STEPS: int = 200  # a game of this many moves is called a draw
 SEED: int = 0  # sets the first weights and the opponent; self-play differs in every process
-TOTAL_STEPS: int = 200_000  # train until at least this many positions have been taken in
+TOTAL_STEPS: int = 160_000  # train until at least this many positions have been taken in
 
 SIMULATIONS: int = 40  # looks ahead for each move of self-play; more gives better, fewer games
 C_PUCT: float = 1.25  # the search's curiosity; more tries more moves, and looks less deep
@@ -89,7 +89,7 @@ OPPONENT_ROLLOUTS: int = 1_000  # the fixed opponent's looks ahead; more is stro
 FINAL_GAMES: int = 100  # games against it at the end; more gives a surer score
 YOU_START: bool = True  # with --role play: you make the first move
 
-EVAL_EVERY: int = 25_000  # positions between evaluations
+EVAL_EVERY: int = 32_000  # positions between evaluations
 EVAL_EPISODES: int = 20  # games in an evaluation; more draws a surer curve
 STOP_AT_RETURN: float | None = None  # stop once an evaluation reaches this
 RUN_DIR: str = ""  # where results go (default: a new folder in runs/); an existing run goes on
@@ -107,7 +107,8 @@ def check_settings() -> None:
     require_between(1e-9, 1, "LEARNING_RATE", "KL_TARGET")
     require_between(0, 10_000, "C_PUCT", "TEMPERATURE", "TEMPERATURE_MOVES")
     require_between(0, MAX_EPISODE_STEPS - 1, "RANDOM_MOVES")
-    require_between(1, 10**6, "SIMULATIONS", "ARENA_SIMULATIONS", "PLAY_SIMULATIONS")
+    require_between(1, 10**6, "SIMULATIONS")
+    require_between(0, 10**6, "ARENA_SIMULATIONS", "PLAY_SIMULATIONS")
     require_between(2, 10**6, "OPPONENT_ROLLOUTS", "ARENA_GAMES")
     require_between(1, 256, "N_WORKERS")
     require_between(2, 10_000, "FILTERS")
@@ -244,16 +245,22 @@ class Judge:
 #    N grows, so evidence takes over from the hunch. This rule is called **PUCT**. Until a move has
 #    been tried, its Q is the position's own v.
 # 2. **Expand.** On reaching a position that is not yet in the tree, add it, and ask the network for
-#    its P and v. If the game is over there, v is the true outcome. If the mover can end it with a
-#    win, v is 1, and again we need not ask. The papers lack that shortcut, but our searches are
-#    small, and it lets them see one move further for almost nothing.
+#    its P and v. If the game is over there, v is the true outcome.
 # 3. **Back up.** Count v into Q for each move on the way down, with the sign of the player who made
 #    that move.
 #
 # Good moves get visited again and again, so the root's visit counts are the search's answer.
 #
-# Asking the network about one position costs nearly as much as asking about ten. So we search many
-# games side by side, and gather one new position from each tree for every call.
+# ## Knowing for certain
+#
+# The papers search thousands of positions for a move, and averages are all they need. We search
+# dozens, and then averages mislead: a position with one good move and six that lose at once looks
+# bad, until the good one has been visited many times. So we also keep track of **proofs**.
+#
+# A position is proven if the game is over, if one of its moves is a proven win, or if all of its
+# moves are proven. It is then worth its best move, and needs no more searching. A move that is a
+# proven loss is struck out: it is not tried again, and its loss does not count against the
+# position, since nobody would play it.
 
 
 # %%
@@ -261,36 +268,51 @@ class Node:
     """A position in the tree, and the statistics of the moves out of it."""
 
     def __init__(self, position: Position) -> None:
-        self.position, self.player = position, position.current_player()
+        self.position, self.player = position, max(0, position.current_player())
         self.moves = [] if is_over(position) else position.legal_actions()
+        self.proof = None if self.moves else outcome(position, self.player)
         self.priors: list[float] = []
         self.visits, self.means = [0] * len(self.moves), [0.0] * len(self.moves)
-        self.children: dict[int, Node] = {}
+        self.children: dict[int, Node] = {}  # like the next, by a move's place in `moves`
+        self.proven: dict[int, float] = {}
 
     def can_win_at_once(self) -> bool:
         following = map(self.position.child, self.moves)
         return any(p.is_terminal() and outcome(p, self.player) > 0 for p in following)
 
     def most_promising(self) -> int:
-        """Return the place, in `moves`, of the move with the highest score."""
+        """Return the place of the move with the highest score."""
         scale = C_PUCT * math.sqrt(1 + sum(self.visits))
         statistics = zip(self.means, self.priors, self.visits, strict=True)
         scores = [q + scale * p / (1 + n) for q, p, n in statistics]
+        for i, value in self.proven.items():
+            scores[i] = -math.inf if value < 0 else scores[i]
         return scores.index(max(scores))
 
-    def most_visited(self) -> int:
-        """Return the search's choice of move. Q breaks a tie."""
-        return int(max(zip(self.visits, self.means, self.moves, strict=True))[2])
+    def counts(self) -> list[int]:
+        """Return the search's answer: the visits, without moves that are proven to be worse."""
+        worth = [self.proven.get(i, 0.0) for i in range(len(self.moves))]
+        sound = np.equal(worth, max(worth))
+        counts = sound * self.visits
+        if not counts.any():  # nothing to go by but the network's hunch
+            counts[np.where(sound, self.priors, -1).argmax()] = 1
+        return list(counts.tolist())
+
+    def choice(self) -> tuple[int, float]:
+        """Return the most visited move and its Q, which also breaks a tie."""
+        i = max(zip(self.counts(), self.means, range(len(self.moves)), strict=True))[2]
+        return self.moves[i], self.proven.get(i, self.means[i])
 
 
 def descend_tree(node: Node) -> tuple[list[tuple[Node, int]], Node]:
-    """Return the choices on the way down, and the new or final position at the bottom."""
+    """Return the choices on the way down, and the new or proven position at the bottom."""
     path = []
-    while node.priors:
+    while node.priors and node.proof is None:
         i = node.most_promising()
         path.append((node, i))
         if i not in node.children:
-            node.children[i] = Node(node.position.child(node.moves[i]))
+            child = node.children[i] = Node(node.position.child(node.moves[i]))
+            child.proof = 1.0 if child.can_win_at_once() else child.proof
         node = node.children[i]
     return path, node
 
@@ -303,7 +325,25 @@ def back_up(path: list[tuple[Node, int]], value: float, player: int) -> None:
         node.means[i] += (mine - node.means[i]) / node.visits[i]
 
 
+def back_up_proof(path: list[tuple[Node, int]], proof: float, player: int) -> None:
+    """Carry a proof upwards for as long as it proves things, and count it in above there."""
+    while path:
+        node, i = path.pop()
+        proof, player = proof if node.player == player else -proof, node.player
+        node.proven[i] = node.means[i] = proof
+        node.visits[i] += 1
+        if proof <= 0 and len(node.proven) < len(node.moves):
+            back_up(path if proof == 0 else [], proof, player)  # a loss is only struck out
+            return
+        proof = node.proof = max(node.proven.values())
+
+
 # %% [markdown]
+# ## The whole search
+#
+# Asking the network about one position costs nearly as much as asking about ten. So we search many
+# games side by side, and gather one new position from each tree for every call.
+#
 # In self-play, a move that the network has written off would never be looked at again. So there we
 # mix random **root noise** into the root's priors. It comes from a Dirichlet distribution, which
 # gives random shares that sum to 1; the more legal moves there are, the more of it lands on a few.
@@ -322,10 +362,8 @@ def search(
     for _ in range(simulations):
         paths, leaves = [], []
         for path, leaf in map(descend_tree, roots):
-            if not leaf.moves:
-                back_up(path, outcome(leaf.position, 0), 0)
-            elif leaf.can_win_at_once():
-                back_up(path, 1.0, leaf.player)
+            if leaf.proof is not None:
+                back_up_proof(path, leaf.proof, leaf.player)
             else:
                 paths.append(path)
                 leaves.append(leaf)
@@ -351,8 +389,8 @@ def search(
 # %%
 def pick_move(root: Node, rng: np.random.Generator) -> int:
     if TEMPERATURE == 0 or root.position.move_number() >= TEMPERATURE_MOVES:
-        return root.most_visited()
-    weights = (np.array(root.visits) / max(root.visits)) ** (1 / TEMPERATURE)
+        return root.choice()[0]
+    weights = np.divide(root.counts(), max(root.counts())) ** (1 / TEMPERATURE)
     return int(rng.choice(root.moves, p=weights / weights.sum()))
 
 
@@ -363,8 +401,7 @@ def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[lis
     while True:
         finished = []
         for i, root in enumerate(search(judge, positions, SIMULATIONS, rng)):
-            verdict = root.means[root.moves.index(root.most_visited())]
-            searches[i].append({"visits": root.visits, "q": round(verdict, 3)})
+            searches[i].append({"visits": root.counts(), "q": round(root.choice()[1], 3)})
             positions[i] = root.position.child(pick_move(root, rng))
             if is_over(positions[i]):
                 record = {"moves": positions[i].history(), "searches": searches[i]}
@@ -599,7 +636,7 @@ Player = Any  # a function from a list of positions to a move for each
 
 
 def searcher(judge: Judge, simulations: int) -> Player:
-    return lambda positions: [root.most_visited() for root in search(judge, positions, simulations)]
+    return lambda positions: [root.choice()[0] for root in search(judge, positions, simulations)]
 
 
 def match(ours: Player, theirs: Player, positions: list[Position]) -> list[tuple[float, int]]:
@@ -1093,7 +1130,7 @@ if __name__ == "__main__":
 # ## Try this
 #
 #     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 20 \
-#         --play-simulations 1 --arena-simulations 1 --opponent-rollouts 50 --n-workers 1 \
+#         --play-simulations 0 --arena-simulations 0 --opponent-rollouts 50 --n-workers 1 \
 #         --total-steps 6000 --arena-every 1000 --eval-every 1000 --eval-episodes 40
 #
 # 1. `--simulations 1`. TODO

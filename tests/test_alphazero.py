@@ -75,8 +75,34 @@ def test_search_alone_wins_and_blocks_for_either_player():
     lesson = load(BOARD_GAME)
     cases = [[3, 0, 3, 0, 3, 1], [0, 5, 1, 5, 0, 5, 6], [2, 0, 2, 0, 2], [0, 6, 1, 6, 0, 6]]
     roots = lesson.search(clueless, [after(lesson, moves) for moves in cases], 300)
-    assert [root.most_visited() for root in roots] == [3, 5, 2, 6]
-    assert {sum(root.visits) for root in roots} == {300}
+    assert [root.choice()[0] for root in roots] == [3, 5, 2, 6]
+    assert [root.proof for root in roots] == [1, 1, None, None]
+
+
+def test_proofs_agree_with_looking_at_everything():
+    lesson, rng = load(BOARD_GAME, GAME="tic_tac_toe", RANDOM_MOVES=7), np.random.default_rng(0)
+
+    def truth(position, player):
+        if position.is_terminal():
+            return position.returns()[player]
+        best = max if position.current_player() == player else min
+        return best(truth(position.child(move), player) for move in position.legal_actions())
+
+    openings = [lesson.random_opening(lesson.load_game(), rng) for _ in range(80)]
+    roots = lesson.search(clueless, [p for p in openings if p.move_number() > 3], 1_000)
+    assert {root.proof for root in roots} >= {-1, 0, 1}
+    for root in roots:
+        value = truth(root.position, root.player)
+        assert root.proof in (value, None)
+        assert truth(root.position.child(root.choice()[0]), root.player) == value
+
+
+def test_a_proven_loss_is_struck_out_and_not_held_against_the_position():
+    lesson = load(BOARD_GAME)
+    (root,) = lesson.search(clueless, [after(lesson, [2, 0, 2, 0, 2])], 20)
+    assert (root.visits, root.counts()) == ([1, 1, 14, 1, 1, 1, 1], [0, 0, 14, 0, 0, 0, 0])
+    (earlier,) = lesson.search(clueless, [after(lesson, [2, 0, 2, 0])], 50)
+    assert (earlier.children[2].proven[0], earlier.means[2]) == (-1, 0)
 
 
 def test_noise_goes_to_the_root_alone_and_temperature_sharpens():
@@ -152,7 +178,7 @@ def test_an_update_masks_illegal_moves_and_stops_early():
 
 def test_the_network_itself_improves_and_takes_the_title():
     lesson = load(BOARD_GAME, **SMALL | {"SIMULATIONS": 20, "N_GAMES": 64, "FILTERS": 16})
-    vars(lesson).update(BATCH_SIZE=64, HIDDEN_UNITS=64, ARENA_GAMES=100, ARENA_SIMULATIONS=1)
+    vars(lesson).update(BATCH_SIZE=64, HIDDEN_UNITS=64, ARENA_GAMES=100, ARENA_SIMULATIONS=0)
     game, rng = lesson.load_game(), np.random.default_rng(0)
     agent = lesson.Agent(game)
     first = agent.policy.get_weights()
