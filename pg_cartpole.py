@@ -621,7 +621,8 @@ class Run:
         moving = [returns[max(0, i + 1 - window) : i + 1].mean() for i in range(len(returns))]
         axes = plt.figure(figsize=(8, 4.5), layout="constrained").gca()
         axes.plot(steps, returns, ".", color="0.75", markersize=3, label=self.words[2])
-        axes.plot(steps, moving, linewidth=2, label=f"moving average of {window}")
+        last = np.diff(steps, append=np.inf) > 0  # of the episodes that share a step
+        axes.plot(steps[last], np.array(moving)[last], lw=2, label=f"moving average of {window}")
         axes.plot(*np.reshape(self.evaluations, (-1, 4)).T[[0, 2]], "o", label="evaluation")
         if self.goal is not None:
             axes.axhline(self.goal, color="green", linestyle="--", linewidth=1, label="goal")

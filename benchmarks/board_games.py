@@ -18,7 +18,8 @@ CHESS = (
     "--game chess --simulations 16 --n-games 8 --max-episode-steps 60 --total-steps 2000"
     " --arena-games 4 --play-simulations 16 --opponent-rollouts 2 --eval-episodes 2 --final-games 2"
 )
-FLAGS = {"connect_four": "", "tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
+FLAGS = {"untrained": "--total-steps 1 --n-games 1 --n-workers 1 --eval-episodes 1"}
+FLAGS |= {"connect_four": "", "tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
 
 
 def lost_lines(lesson: Any, network: Any) -> tuple[int, int]:
@@ -46,7 +47,7 @@ def verdict(game: str, folder: Path) -> str:
         lost, lines = lost_lines(load_lesson(run), load_policy(run))
         return f"loses {lost} of {lines} lines"
     share = re.findall(r"mean return ([\d.]+)", (folder / "output.txt").read_text())[-1]
-    return f"{float(share):.0%} of the points" if game == "connect_four" else "-"
+    return f"{float(share):.0%} of the points" if game != "chess" else "-"
 
 
 def table_row(game: str, trial: Trial) -> dict[str, str]:

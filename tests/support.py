@@ -96,14 +96,21 @@ def ready(name, edit=None, **constants):
         real_train(agent, run)
 
     lesson.train = remember
-    if name in REMOTE:
-        lesson.LocalWorkers = type("Threads", (Threads,), {"lesson": lesson})
-    if name == "a3c_pong":
-        lesson.become_worker, lesson.start = lambda settings: None, partial(start_thread, lesson)
     # Drawing takes a fifth of a short run, and compiling half. Real processes do both.
     lesson.Run.draw, lesson.Run.plot = lesson.Run.plot, lambda run, path: path.touch()
-    if not 1_000 < lesson.TOTAL_STEPS < 10**9:
+    if name == OFFLINE:
+        lesson.draw, lesson.draw_held_out = lesson.draw_held_out, lambda *x: x[-1].touch()
+    if not 2_000 < lesson.TOTAL_STEPS < 10**9:
         lesson.tf = WithoutXla(lesson.tf)
+    return with_threads(lesson)
+
+
+def with_threads(lesson):
+    """Put threads in place of a lesson's worker processes, which take seconds to start."""
+    if lesson.LESSON in REMOTE:
+        lesson.LocalWorkers = type("Threads", (Threads,), {"lesson": lesson})
+    if lesson.LESSON == "a3c_pong":
+        lesson.become_worker, lesson.start = lambda settings: None, partial(start_thread, lesson)
     return lesson
 
 
@@ -119,7 +126,7 @@ class WithoutXla:
 
 
 class Threads:
-    """Stands in for LocalWorkers, since a process takes seconds to start."""
+    """Stands in for LocalWorkers."""
 
     def __init__(self, cleanup):
         self.cleanup = cleanup
@@ -133,7 +140,7 @@ class Threads:
 
 
 def start_thread(lesson, role, agent, run, cleanup):
-    """Stands in for a3c_pong's `start`, for the same reason. The monitor is left asleep."""
+    """Stands in for a3c_pong's `start`. The monitor is left asleep."""
     ours, theirs = multiprocessing.Pipe()
     arguments = role, theirs, agent.shared.block, run.new_seed(), {}
     work = partial(lesson.serve, *arguments) if role is lesson.Worker else theirs.recv

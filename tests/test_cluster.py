@@ -6,11 +6,14 @@ import signal
 import socket
 import sys
 import uuid
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
 import dask
+import gymnasium as gym
 import psutil
 import pytest
+import toy_envs  # noqa: F401 - registers the originals
 from distributed import Client, Security
 from support import (
     REMOTE,
@@ -32,6 +35,14 @@ from benchmarks.loopback import Cluster
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 A2C, TRPO = "a2c_acrobot", "trpo_pendulum"
 FOREVER = {"TOTAL_STEPS": 10**9, "EVAL_EVERY": 10**9}
+
+
+@pytest.fixture(autouse=True)
+def keep_the_registry():
+    """A copy of toy_envs registers the same names, which other tests must not get."""
+    before = dict(gym.registry)
+    yield
+    gym.registry.update(before)
 
 
 def own_env(name, env="Witness", **options):
@@ -192,7 +203,13 @@ def test_local_workers_open_no_port_are_replaced_and_end_with_the_lesson(name, n
     assert (code, "Traceback" in output) == (130 if number == signal.SIGINT else -9, False), output
 
 
-def test_an_environment_that_always_crashes_its_process_is_no_hang():
-    constants = toy("Faulty", A2C, fault=int(signal.SIGKILL), at=1)
-    code, output = finish(start(A2C, N_WORKERS=1, **constants))
-    assert (code, "keep dying" in output) == (1, True), output
+def test_workers_that_always_die_are_no_hang(capsys):
+    lesson = ready(A2C)
+
+    def crash(*job):
+        raise BrokenExecutor
+
+    lesson.Player.play = crash
+    with pytest.raises(SystemExit, match="1"):
+        lesson.main([])
+    assert "keep dying" in capsys.readouterr().err

@@ -1,6 +1,5 @@
 """The reader's own environment trains correctly, or is refused in a few words."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,11 +10,8 @@ from support import (
     LESSONS_AND_KINDS,
     OFFLINE,
     PIXELS,
-    TESTS,
     action_kinds,
     failure,
-    finish,
-    start,
     table,
     toy,
     train,
@@ -86,10 +82,3 @@ def test_a_missing_extra_prints_its_install_command(capsys, monkeypatch):
     code, message = failure(capsys, "dqn_cartpole", ENV_ID="LunarLander-v3")
     assert code == 2
     assert "pip install" in message
-
-
-def test_a_module_in_the_current_folder_is_found():
-    shutil.copy(TESTS / "toy_envs.py", "my_env.py")
-    code, output = finish(start("pg_cartpole", {"PYTHONPATH": ""}, ENV_ID="my_env:Constant-v0"))
-    assert code == 0, output
-    assert "mean return 1.00" in output

@@ -126,6 +126,9 @@ def test_the_plot_draws_the_moving_average():
     assert moving.get_ydata()[0] == returns[0]
     assert moving.get_ydata()[2:] == pytest.approx(np.convolve(returns, [1 / 3] * 3, "valid"))
     assert goal.get_ydata()[0] == 475
+    lesson.run.episodes = [[1, 5, 1, 1, 0], [2, 5, 3, 1, 0], [3, 9, 8, 1, 0]]  # two end together
+    lesson.run.draw(Path("plot.png"))
+    assert lesson.plt.gca().lines[1].get_xydata().tolist() == [[5, 2], [9, 4]]
 
 
 def scripted(scores, **constants):

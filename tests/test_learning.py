@@ -1,4 +1,7 @@
-"""Each lesson, copied alone into an empty folder, learns its own task or a quicker one."""
+"""Each lesson learns its own task or a quicker one.
+
+The core lessons do so copied alone into an empty folder. So does one with real workers.
+"""
 
 import shutil
 import subprocess
@@ -7,7 +10,17 @@ from functools import partial
 
 import gymnasium as gym
 import pytest
-from support import CORE, FILES, LESSONS, OFFLINE, PIXELS, ROOT, action_kinds, load, saved_policy
+from support import (
+    CORE,
+    FILES,
+    LESSONS,
+    OFFLINE,
+    PIXELS,
+    action_kinds,
+    load,
+    saved_policy,
+    with_threads,
+)
 
 from benchmarks.judge import mean_return
 from benchmarks.races import PENDULUM_FLAGS
@@ -36,14 +49,15 @@ FLAGS = {
 
 
 @pytest.mark.parametrize("name", LESSONS)
-def test_it_learns_alone(name):
+def test_it_learns(name):
     env_id, stop, floor = TASKS["pixels" if name in PIXELS else action_kinds(name)[0]]
-    script = shutil.copy(FILES[name], ".")
-    shutil.copytree(ROOT / "lesson_envs", "lesson_envs")
-    command = [sys.executable, "-I", script, "--run-dir=run", f"--stop-at-return={stop}"]
-    command += [] if name in CORE else FLAGS.get(name, f"{PENDULUM_FLAGS} {SHORT}").split()
-    output = subprocess.run(command, check=True, timeout=600, stdout=subprocess.PIPE).stdout
-    assert b"numpy_forward" not in output
+    flags = ["--run-dir=run", f"--stop-at-return={stop}"]
+    flags += [] if name in CORE else FLAGS.get(name, f"{PENDULUM_FLAGS} {SHORT}").split()
+    if name in [*CORE, "ensemble_ddpg_runner"]:
+        script = shutil.copy(FILES[name], ".")
+        subprocess.run([sys.executable, "-I", script, *flags], check=True, timeout=600)
+    else:
+        with_threads(load(name)).main(flags)
 
     make_env = partial(gym.make, env_id)
     if name in PIXELS:

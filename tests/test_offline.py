@@ -97,7 +97,11 @@ def test_the_last_policy_is_saved_and_a_stopped_run_goes_on():
     assert table("episodes")["step"].tolist() == [100, 100, 200, 200, 300, 300, 400, 400]
     assert int(again.agent.optimizer.iterations) == 400
     assert Path("run/dataset.npz").stat().st_mtime_ns == data
-    assert Path("run/held_out.png").stat().st_size > 10_000
+    assert Path("run/held_out.png").exists()
+    again.draw(again.agent, again.run, 1.0, Path("plot.png"))
+    real_return, error, _ = (axes.lines[0].get_ydata() for axes in again.plt.gcf().axes)
+    assert real_return[:3].tolist() == [9, 5, 1]
+    assert error == approx([row[1] for row in again.agent.history.items])
 
 
 @pytest.mark.parametrize(

@@ -192,6 +192,7 @@ def test_a_clash_in_adam_cannot_throw_the_weights_far():
 @pytest.mark.parametrize("victim", ["main", "worker"])
 def test_nothing_outlives_the_run(victim, capsys):
     forever = {"TOTAL_STEPS": 10**9, "CHECKPOINT_SECONDS": 0.5, "MONITOR_SLEEP_SECONDS": 0.1}
+    forever["ROLLOUT_STEPS"] = 2  # quicker to trace
     process = start(A3C, {"PYTHONUNBUFFERED": "1"}, N_WORKERS=1, **forever, **toy("Constant", A3C))
     try:
         wait_for_episodes(process)
