@@ -18,7 +18,7 @@ form is in Clemente et al., "Efficient parallel methods for deep reinforcement l
     python a2c_acrobot.py                                   # workers are local processes
     python a2c_acrobot.py --scheduler tcp://127.0.0.1:8786  # or a cluster: see docs/cluster.md
 
-You should see the return climb from -500 to about -90 in under a minute. This lesson starts
+You should see the return climb from -500 to about -90 in about a minute. This lesson starts
 processes, so it runs only as a script. You can still read it as a notebook.
 """
 
@@ -873,8 +873,14 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
+# CartPole shows these sooner. Start with:
+#
 #     python a2c_acrobot.py --env-id CartPole-v1 --total-steps 40000
 #
-# 1. `--n-workers 1`. TODO
-# 2. `--rollout-steps 128`. TODO
-# 3. `--entropy-beta 1`. TODO
+# 1. `--n-workers 1`. Half the batch, so twice the updates for the same steps. The curve rises
+#    sooner. More workers save time, not steps.
+# 2. `--rollout-steps 128`. An eighth of the messages, and an eighth of the updates: about twenty in
+#    all. The run ends before much is learned. PPO gets away with long rollouts only because it
+#    reuses them.
+# 3. `--entropy-beta 1`. The bonus for staying undecided now rivals the standardised advantages, and
+#    play stays close to random.

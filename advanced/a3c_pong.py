@@ -522,8 +522,9 @@ class Worker:
 # ## The monitor, and evaluation
 #
 # One more process only watches. The **monitor** sleeps, copies the weights, plays a greedy game and
-# reports its score, so you get news without holding up a single worker. The occasional evaluation
-# is a different thing: it stops them all, to choose the policy that we save.
+# reports its score, so you get news without holding up a single worker. Its scores jump about,
+# since a greedy player that loses a point may lose it again in just the same way, 21 times. The
+# occasional evaluation is a different thing: it stops them all, to choose the policy that we save.
 
 
 # %%
@@ -912,8 +913,8 @@ class Run:
 # %% [markdown]
 # ## Run it
 #
-# A3C uses each step once, so it needs several times as many as DQN did. In return, each is cheap,
-# and every core that you add plays more of them.
+# A3C uses each step once, so it needs two or three times as many as DQN did. In return, each is
+# cheap, and every core that you add plays more of them.
 
 # %%
 LESSON = "a3c_pong"
@@ -941,9 +942,14 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
+# As in lesson 12, use the Comet game, where perfect play scores 9.5. Start with:
+#
 #     python a3c_pong.py --env-id lesson_envs:Comet-v0 --frame-skip 1 --frame-size 18 \
 #         --gamma 0.5 --hidden-units 32 --learning-rate 0.002 --n-workers 1 --total-steps 6000
 #
-# 1. `--rollout-steps 1`. TODO
-# 2. `--entropy-beta 1`. TODO
-# 3. `--learning-rate 0.1`. TODO
+# 1. `--rollout-steps 1`. The memory still runs on, but no gradient goes back through it, so nothing
+#    teaches it what to keep. The score hardly gets past the 5 of a guess.
+# 2. `--entropy-beta 1`. The bonus for staying undecided is now as large as the reward. The agent
+#    learns a leaning, and goes on playing largely at random.
+# 3. `--learning-rate 0.1`. Adam's first few steps wreck the network, and the score stays at that of
+#    a guess.

@@ -1130,10 +1130,17 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
+# Tic-tac-toe is quicker. This command tests the network alone, with no search. The best that it can
+# score is about 0.5, a draw in every game, and it gets most of the way:
+#
 #     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 20 \
 #         --play-simulations 0 --arena-simulations 0 --opponent-rollouts 50 --n-workers 1 \
 #         --total-steps 6000 --arena-every 1000 --eval-every 1000 --eval-episodes 40
 #
-# 1. `--simulations 1`. TODO
-# 2. `--random-moves 0 --noise-share 0 --temperature 0`. TODO
-# 3. `--kl-target 0.00001`. TODO
+# 1. `--simulations 1`. With next to no search, the targets are hardly better than the network's own
+#    hunch. It learns more slowly.
+# 2. `--random-moves 0 --noise-share 0 --temperature 0`. Nothing is left to chance, so every game is
+#    the same game. The network learns that one by heart, and loses as soon as the opponent plays
+#    another.
+# 3. `--kl-target 0.00001`. Every update now counts as too bold, so the multiplier sinks to 0.1, and
+#    the run ends before the network has learned much.

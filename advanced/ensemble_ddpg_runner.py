@@ -17,7 +17,7 @@ Paper: Kidziński et al., "Artificial intelligence for prosthetics: challenge so
     python ensemble_ddpg_runner.py                                   # workers are local processes
     python ensemble_ddpg_runner.py --scheduler tcp://127.0.0.1:8786  # see docs/cluster.md
 
-You should see the return climb from about -700 to about -250 in some five minutes. This lesson
+You should see the return climb from about -700 to about -200 in some five minutes. This lesson
 starts processes, so it runs only as a script. You can still read it as a notebook.
 """
 
@@ -1023,8 +1023,14 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
+# Pendulum is quicker than the runner. Start with:
+#
 #     python ensemble_ddpg_runner.py --env-id Pendulum-v1 --warmup-steps 1000 --total-steps 12000
 #
-# 1. `--n-heads 1`. TODO
-# 2. `--updates-per-step 0.1`. TODO
-# 3. `--noise-half-life 500`. TODO
+# 1. `--n-heads 1`. Plain DDPG, and it does at least as well. It did better on the runner, too, in
+#    our one trial of each. An ensemble is insurance against a poor gait on a hard task, and on an
+#    easy one you only pay the premium.
+# 2. `--updates-per-step 0.1`. A fifth as many updates on the same steps. The run ends with the
+#    pendulum still hanging.
+# 3. `--noise-half-life 500`. The noise is nearly gone within ten episodes, and the agent learns
+#    about as well. Pendulum's random starts do most of its exploring.

@@ -7,12 +7,12 @@ they may have is a log of what other people did, and how it went. **Offline** re
 learns from such a log alone, and hopes to do better than the people in it.
 
 DQN is off-policy, so it looks ready for the job: fill the replay buffer from a file, and never add
-to it. This lesson shows why that fails, and mends it with one more term in the loss.
+to it. This lesson shows why that goes wrong, and mends it with one more term in the loss.
 
 Paper: Kumar et al., "Conservative Q-learning for offline reinforcement learning" (2020).
 
     python offline_dqn_cartpole.py                      # collect a data set, then learn from it
-    python offline_dqn_cartpole.py --cql-weight 0       # plain DQN, to watch it fail
+    python offline_dqn_cartpole.py --cql-weight 0       # plain DQN: watch its values run away
     python offline_dqn_cartpole.py --dataset mine.npz --env-id Mine-v0   # see docs/datasets.md
 
 The players in the data average about 55. You should see the agent reach 500 in under a minute.
@@ -303,7 +303,7 @@ def split(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 
 
 # %% [markdown]
-# ## Why plain DQN fails, and the cure
+# ## Why plain DQN goes wrong, and the cure
 #
 # DQN's target takes the best of *all* actions in the next state, including those that nobody in the
 # data ever tried there. The network's value for such an action is a guess that no loss has checked.
@@ -843,6 +843,10 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
-# 1. `--cql-weight 0`. TODO
-# 2. `--bellman-weight 0`. TODO
-# 3. `--collect-steps 2000`. TODO
+# 1. `--cql-weight 0`. Plain DQN. Open `held_out.png`: it promises values of 200 or more, where 100
+#    is the most that is possible. Its return jumps between 100 and 500, so whether the last policy
+#    is any good is a matter of luck.
+# 2. `--bellman-weight 0`. Behaviour cloning. It does better than the average player, since those
+#    who last longer leave more steps to copy. But it gets only to 100 or 200.
+# 3. `--collect-steps 2000`. A twenty-fifth of the data, which is forty seconds of play. The agent
+#    still far outdoes the average player, though it no longer settles at 500.

@@ -15,7 +15,7 @@ Paper: Schulman et al., "Trust region policy optimization" (2015).
     python trpo_pendulum.py                                   # workers are local processes
     python trpo_pendulum.py --scheduler tcp://127.0.0.1:8786  # or a cluster: see docs/cluster.md
 
-You should see the return climb from about -1,200 to about -170 in under a minute. This lesson
+You should see the return climb from about -1,200 to about -170 in about a minute. This lesson
 starts processes, so it runs only as a script. You can still read it as a notebook.
 """
 
@@ -1030,8 +1030,13 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
+# A shorter run is enough to see these:
+#
 #     python trpo_pendulum.py --total-steps 40000
 #
-# 1. `--cg-iterations 1`. TODO
-# 2. `--max-kl 0.001`. TODO
-# 3. `--max-kl 2`. TODO
+# 1. `--cg-iterations 1`. The step is still measured by KL, but now it follows the plain gradient.
+#    The agent hardly learns at all. This is what the natural gradient is for.
+# 2. `--max-kl 0.001`. A twentieth of the usual distance for each step. Every seed improves at the
+#    same sure pace, and none gets far.
+# 3. `--max-kl 2`. A region far too large to trust. Each step does gain on its own batch, and yet
+#    most runs end about where they began.
