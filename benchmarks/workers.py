@@ -23,12 +23,13 @@ from tools.lessons import lesson_files
 from tools.runs import open_run
 
 SLEEPY = """
-import time
+import multiprocessing, time
 import gymnasium as gym
 
 class Sleepy(gym.Wrapper):
     def step(self, action):
-        time.sleep(0.005)
+        if multiprocessing.parent_process():  # evaluation is not timed, so it need not wait
+            time.sleep(0.005)
         return self.env.step(action)
 
 gym.register("Sleepy-v0", lambda: Sleepy(gym.make("{}").unwrapped), max_episode_steps=200)
