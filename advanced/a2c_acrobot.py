@@ -18,8 +18,9 @@ form is in Clemente et al., "Efficient parallel methods for deep reinforcement l
     python a2c_acrobot.py                                   # workers are local processes
     python a2c_acrobot.py --scheduler tcp://127.0.0.1:8786  # or a cluster: see docs/cluster.md
 
-You should see the return climb from -500 to about -90 in about a minute. This lesson starts
-processes, so it runs only as a script. You can still read it as a notebook.
+You should see the return climb from -500 to between -150 and -90 in about a minute, often with a
+setback on the way, and the best evaluation pass -100. This lesson starts processes, so it runs only
+as a script. You can still read it as a notebook.
 """
 
 # %%

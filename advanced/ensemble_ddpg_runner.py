@@ -17,7 +17,7 @@ Paper: Kidziński et al., "Artificial intelligence for prosthetics: challenge so
     python ensemble_ddpg_runner.py                                   # workers are local processes
     python ensemble_ddpg_runner.py --scheduler tcp://127.0.0.1:8786  # see docs/cluster.md
 
-You should see the return climb from about -700 to about -200 in some five minutes. This lesson
+You should see the return climb from about -550 to about -200 in some five minutes. This lesson
 starts processes, so it runs only as a script. You can still read it as a notebook.
 """
 
@@ -995,7 +995,7 @@ class Run:
 # ## Run it
 #
 # A runner that stands still scores about −500. Even a perfect one cannot reach 0, since it takes
-# time to change speed. The evaluations sit above the curve: they have no noise, and the vote.
+# time to change speed. The grey dots are widely spread, as some episodes ask for higher speeds.
 
 # %%
 LESSON = "ensemble_ddpg_runner"

@@ -15,8 +15,8 @@ Paper: Schulman et al., "Trust region policy optimization" (2015).
     python trpo_pendulum.py                                   # workers are local processes
     python trpo_pendulum.py --scheduler tcp://127.0.0.1:8786  # or a cluster: see docs/cluster.md
 
-You should see the return climb from about -1,200 to about -170 in about a minute. This lesson
-starts processes, so it runs only as a script. You can still read it as a notebook.
+You should see the return climb from about -1,200 to about -200 in about a minute, with a few dips.
+This lesson starts processes, so it runs only as a script. You can still read it as a notebook.
 """
 
 # %%
