@@ -942,9 +942,10 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
-# As in lesson 12, use the Comet game, where perfect play scores 9.5. Start with:
+# As in lesson 12, use the Comet game, where perfect play scores 9.5. From the top of a checkout,
+# start with:
 #
-#     python a3c_pong.py --env-id lesson_envs:Comet-v0 --frame-skip 1 --frame-size 18 \
+#     python advanced/a3c_pong.py --env-id lesson_envs:Comet-v0 --frame-skip 1 --frame-size 18 \
 #         --gamma 0.5 --hidden-units 32 --learning-rate 0.002 --n-workers 1 --total-steps 6000
 #
 # 1. `--rollout-steps 1`. The memory still runs on, but no gradient goes back through it, so nothing

@@ -15,9 +15,9 @@ reinforcement learning algorithm that masters chess, shogi, and Go through self-
     python alphazero_connect_four.py --run-dir runs/four              # train, then plot
     python alphazero_connect_four.py --run-dir runs/four --role play  # now play against it
 
-You should see its share of the points, against a program that searches five times as much, pass 70%
-within half an hour. This lesson starts processes, so it runs only as a script. You can still read
-it as a notebook. docs/alphazero.md has commands for tic-tac-toe, chess and more machines.
+You should see its share of the points, against a program with five times its look-aheads, reach 60%
+early on, and pass 70% late in a run of about 25 minutes. This lesson starts processes, so it runs
+only as a script. docs/alphazero.md has commands for tic-tac-toe, chess and more machines.
 """
 
 # %%
@@ -196,8 +196,9 @@ def random_opening(game: Any, rng: np.random.Generator) -> Position:
 # probability P for each. Its value v, from −1 to 1, is a verdict on the position for the player to
 # move. Illegal moves are **masked**: their logits are left out of the softmax.
 #
-# The papers' network has 40 layers. Ours starts with 4 × 4 patterns, just large enough for a line
-# of four. The saved policy maps `planes` to [logits, v], which are (batch, moves) and (batch, 1).
+# The papers' network has dozens of layers. Ours starts with 4 × 4 patterns, just large enough for a
+# line of four. The saved policy maps `planes` to [logits, v], which are (batch, moves) and (batch,
+# 1).
 
 
 # %%
@@ -253,14 +254,15 @@ class Judge:
 #
 # ## Knowing for certain
 #
-# The papers search thousands of positions for a move, and averages are all they need. We search
+# The papers search about a thousand positions for a move, and averages are all they need. We search
 # dozens, and then averages mislead: a position with one good move and six that lose at once looks
 # bad, until the good one has been visited many times. So we also keep track of **proofs**.
 #
 # A position is proven if the game is over, if one of its moves is a proven win, or if all of its
 # moves are proven. It is then worth its best move, and needs no more searching. A move that is a
 # proven loss is struck out: it is not tried again, and its loss does not count against the
-# position, since nobody would play it.
+# position, since nobody would play it. We check each new position for a move that wins at once,
+# which proves it without asking the network.
 
 
 # %%
@@ -273,8 +275,8 @@ class Node:
         self.proof = None if self.moves else outcome(position, self.player)
         self.priors: list[float] = []
         self.visits, self.means = [0] * len(self.moves), [0.0] * len(self.moves)
-        self.children: dict[int, Node] = {}  # like the next, by a move's place in `moves`
-        self.proven: dict[int, float] = {}
+        self.children: dict[int, Node] = {}  # by a move's place in `moves`
+        self.proven: dict[int, float] = {}  # the true worth of the moves that have a proof
 
     def can_win_at_once(self) -> bool:
         following = map(self.position.child, self.moves)
@@ -341,7 +343,7 @@ def back_up_proof(path: list[tuple[Node, int]], proof: float, player: int) -> No
 # %% [markdown]
 # ## The whole search
 #
-# Asking the network about one position costs nearly as much as asking about ten. So we search many
+# A call into TensorFlow costs more than the arithmetic for one position. So we search many
 # games side by side, and gather one new position from each tree for every call.
 #
 # In self-play, a move that the network has written off would never be looked at again. So there we
@@ -1142,5 +1144,5 @@ if __name__ == "__main__":
 # 2. `--random-moves 0 --noise-share 0 --temperature 0`. Nothing is left to chance, so every game is
 #    the same game. The network learns that one by heart, and loses as soon as the opponent plays
 #    another.
-# 3. `--kl-target 0.00001`. Every update now counts as too bold, so the multiplier sinks to 0.1, and
-#    the run ends before the network has learned much.
+# 3. `--kl-target 0.00001`. Only tiny updates are allowed, so the multiplier stays near 1 and does
+#    not climb, and the run ends before the network has learned much.

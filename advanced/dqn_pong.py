@@ -743,7 +743,7 @@ if __name__ == "__main__":
 # Pong is slow to experiment on. Comet, a tiny game in which you say which way a dot is flying,
 # takes seconds. Perfect play scores 9.5. From the top of a checkout, start with:
 #
-#     python dqn_pong.py --env-id lesson_envs:Comet-v0 --frame-skip 1 --frame-size 18 \
+#     python advanced/dqn_pong.py --env-id lesson_envs:Comet-v0 --frame-skip 1 --frame-size 18 \
 #         --gamma 0.5 --warmup-steps 500 --epsilon-decay-steps 1000 --total-steps 4000
 #
 # 1. `--frame-stack 1`. The agent can no longer see which way the comet flies. It stays at 5, the
@@ -751,4 +751,4 @@ if __name__ == "__main__":
 # 2. `--erase-background false`. The same information is there, as a small change in a bright
 #    picture. Learning takes longer.
 # 3. `--n-step 1`. A little quicker, here. Comet pays at once for each action, so the later rewards
-#    in a target are only noise. Pong is the opposite.
+#    in a target are only noise. Several steps pay off when, as in Pong, the reward comes late.

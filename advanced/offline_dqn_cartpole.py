@@ -849,4 +849,4 @@ if __name__ == "__main__":
 # 2. `--bellman-weight 0`. Behaviour cloning. It does better than the average player, since those
 #    who last longer leave more steps to copy. But it gets only to 100 or 200.
 # 3. `--collect-steps 2000`. A twenty-fifth of the data, which is forty seconds of play. The agent
-#    still far outdoes the average player, though it no longer settles at 500.
+#    still far outdoes the average player, though on most seeds it ends short of 500.

@@ -475,8 +475,8 @@ class Player:
 # an **executor**, and at once get back a **future**: a receipt that will hold the result, or the
 # error. A local process is an executor. Dask, a library for clusters, offers executors too, so we
 # write no networking at all. A Dask cluster is a **scheduler**, a process that knows who is there
-# and hands out the jobs, and any number of workers that have reported to it. Each worker gets one
-# of its own, and has a `Player` living behind it.
+# and hands out the jobs, and any number of workers that have reported to it. We give each worker an
+# executor of its own, with a `Player` living behind it.
 #
 # The next cell is the same in lessons 9 to 11, and you may skip its code. `Crew` is all
 # that the rest of the file sees:
