@@ -79,7 +79,10 @@ def play(env: gym.Env[Any, Any], policy: Any, seed: int) -> Iterator[float]:
 
 
 def make_drawing_env(lesson: Any, mode: str) -> gym.Env[Any, Any]:
-    if mode not in lesson.make_env().metadata.get("render_modes", []):
+    modes = lesson.make_env().metadata.get("render_modes", [])
+    if mode not in modes and "rgb_array" in modes:  # it has pictures, but no window of its own
+        return gym.wrappers.HumanRendering(lesson.make_env(render_mode="rgb_array"))
+    if mode not in modes:
         raise RunError(f"{lesson.ENV_ID} cannot draw itself: it has no render mode {mode!r}.")
     env: gym.Env[Any, Any] = lesson.make_env(render_mode=mode)
     return env

@@ -1,0 +1,83 @@
+"""CarRacingGrey: Gymnasium's CarRacing, made plain enough for a network of dense layers.
+
+**Action.** 0 steers left, 1 accelerates and 2 steers right, each held for four frames. The original
+takes three real numbers, and most of their mixtures only spin the car or brake against the engine.
+
+**Observation.** The last two frames, so that speed shows, each shrunk to 24x24 shades of grey from
+0 to 1. That is 1,152 numbers in place of 27,648, and the road is still plain to see.
+
+**Reward.** The game's own: 1,000 shared among the tiles of the track, less 0.1 a frame. A car that
+has found no new tile for four seconds is lost, and watching it would waste most of a run. That
+episode is `truncated`, not `terminated`: the game could have gone on, and we stopped watching.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+try:
+    from gymnasium.envs.box2d.car_racing import CarRacing
+except gym.error.DependencyNotInstalled as error:
+    raise ImportError('CarRacingGrey needs Box2D. Run: pip install "gymnasium[box2d]"') from error
+
+CONTROLS = np.array([[-0.6, 0, 0], [0, 0.5, 0], [0.6, 0, 0]])  # steering, accelerator and brake
+HOLD = 4  # frames in a step; the game has 50 a second
+PATIENCE = 50  # steps without a new tile
+DOTS = 24
+
+
+class DrawnOnRequest(CarRacing):
+    """The game draws every frame, which takes nearly all of its time. We need one in four."""
+
+    def _render(self, mode: str) -> Any:
+        return None
+
+    def picture(self, mode: str) -> Any:
+        return super()._render(mode)
+
+
+class CarRacingGrey(gym.Env[np.ndarray, np.int64]):
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 50 / HOLD}  # noqa: RUF012
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        self.render_mode, self.game = render_mode, DrawnOnRequest()
+        self.action_space = gym.spaces.Discrete(len(CONTROLS))
+        self.observation_space = gym.spaces.Box(0, 1, (2, DOTS, DOTS))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
+        super().reset(seed=seed)
+        self.game.reset(seed=seed)
+        for _ in range(50):  # wait while the camera zooms in
+            self.game.step(np.zeros(3))
+        self.frame, self.idle_steps = self.look(), 0
+        return np.stack([self.frame, self.frame]), {}
+
+    def look(self) -> np.ndarray:
+        grey = Image.fromarray(self.game.picture("state_pixels")).convert("L")
+        return np.array(grey.resize((DOTS, DOTS), Image.Resampling.BOX), np.float32) / 255
+
+    def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, Any]:
+        total = 0.0
+        for _ in range(HOLD):
+            _, reward, terminated, _, _ = self.game.step(CONTROLS[action])
+            total += reward
+            if terminated:
+                break
+        self.idle_steps = 0 if total > 0 else self.idle_steps + 1
+        before, self.frame = self.frame, self.look()
+        return np.stack([before, self.frame]), total, terminated, self.idle_steps >= PATIENCE, {}
+
+    def scripted_action(self) -> int:
+        """Steer towards the dark road ahead. Accelerate when lined up with it, and not too fast."""
+        road = np.nonzero(self.frame[12:15] < 0.48)[1]
+        off_centre = road.mean() - (DOTS - 1) / 2 if len(road) else 0
+        assert self.game.car is not None
+        slow = self.game.car.hull.linearVelocity.length < 35
+        return 1 if slow and abs(off_centre) < 1.5 else 2 if off_centre > 0 else 0
+
+    def render(self) -> Any:
+        return self.game.picture("rgb_array") if self.render_mode else None
