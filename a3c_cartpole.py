@@ -504,6 +504,36 @@ def train(agent: Agent, run: Run) -> None:
 
 
 # %% [markdown]
+# ## What did it learn?
+#
+# `learned.png` maps the global networks as training left them. The actor's map reads like lesson
+# 1's: red pushes right, and blue left.
+#
+# For the critic's, read the colour bar first. In lesson 2 the top right and bottom left corners,
+# where a fall is certain, were worth next to nothing. This critic usually rates them almost as
+# highly as the middle, and is simply wrong. A good actor never goes there, and with no buffer to
+# remind it, the critic has forgotten what a fall is. Trust a network only where it has had data
+# lately. That is also why an on-policy agent can stumble after a long spell of perfect play.
+
+
+# %%
+def draw_learned(agent: Agent, path: Path) -> None:
+    """Draw both networks over the pole's angle and rate of turn, with the cart at rest."""
+    angles, turns = np.meshgrid(np.linspace(-0.21, 0.21, 101), np.linspace(-2, 2, 101))
+    states = np.stack([0 * angles, 0 * angles, angles, turns], axis=-1, dtype=np.float32)
+    right = tf.nn.softmax(agent.actor(states.reshape(-1, 4)))[:, 1].numpy().reshape(angles.shape)
+    values = agent.values(states.reshape(-1, 4)).numpy().reshape(angles.shape)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    figure.colorbar(panels[0].pcolormesh(angles, turns, right, cmap="RdBu_r", vmin=0, vmax=1))
+    panels[0].set_title("the actor: π(right | s)")
+    figure.colorbar(panels[1].pcolormesh(angles, turns, values))
+    panels[1].set_title("the critic: V(s)")
+    figure.supxlabel("the pole's angle (radians)")
+    figure.supylabel("its rate of turn (radians a second)")
+    figure.savefig(path, dpi=120)
+
+
+# %% [markdown]
 # ## Housekeeping (safe to skip)
 #
 # Flags, the run folder and the plot. This cell holds no reinforcement learning, and is the same
@@ -783,6 +813,8 @@ def lesson() -> None:
     run = Run(agent.policy, agent.saved, env.spec)
     with run.training():
         train(agent, run)
+    if ENV_ID == "CartPole-v1":
+        run.write("learned.png", lambda path: draw_learned(agent, path))
     run.finish(evaluate(run.best_policy, range(1_000_000, 1_000_100)))
 
 

@@ -451,6 +451,37 @@ def train(agent: Agent, run: Run) -> None:
 
 
 # %% [markdown]
+# ## What did it learn?
+#
+# An angle and a rate of turn are the pendulum's whole state, so this time `learned.png` leaves
+# nothing out. It shows both networks as training left them. Upright and still is the centre, and
+# the left and right edges are the same place: hanging straight down.
+#
+# Start with the critic. Its dark pits are a pendulum that hangs at rest, with all the work still
+# to do. Its bright ridge is the states with just enough speed to coast up to the top. Then see how
+# the actor gets onto that ridge. Red is a torque towards positive angles, and blue the reverse.
+# Near the pits it mostly pushes the way the pendulum already turns, as you would a swing, and just
+# beyond the ridge it brakes. It is free to choose any torque, yet nearly always pushes flat out.
+
+
+# %%
+def draw_learned(agent: Agent, path: Path) -> None:
+    """Draw both networks over every state that the pendulum has."""
+    angles, turns = np.meshgrid(np.linspace(-np.pi, np.pi, 101), np.linspace(-8, 8, 101))
+    states = np.stack([np.cos(angles), np.sin(angles), turns], axis=-1, dtype=np.float32)
+    torques = agent.policy(states.reshape(-1, 3)).numpy().reshape(angles.shape)
+    values = agent.values(states.reshape(-1, 3)).numpy().reshape(angles.shape)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    figure.colorbar(panels[0].pcolormesh(angles, turns, torques, cmap="RdBu_r", vmin=-2, vmax=2))
+    panels[0].set_title("the actor: its torque")
+    figure.colorbar(panels[1].pcolormesh(angles, turns, values))
+    panels[1].set_title("the critic: V(s) = Q(s, μ(s))")
+    figure.supxlabel("the pendulum's angle from upright (radians)")
+    figure.supylabel("its rate of turn (radians a second)")
+    figure.savefig(path, dpi=120)
+
+
+# %% [markdown]
 # ## Housekeeping (safe to skip)
 #
 # Flags, the run folder and the plot. This cell holds no reinforcement learning, and is the same
@@ -729,6 +760,8 @@ def lesson() -> None:
     run = Run(agent.policy, agent.saved, env.spec)
     with run.training():
         train(agent, run)
+    if ENV_ID == "Pendulum-v1":
+        run.write("learned.png", lambda path: draw_learned(agent, path))
     run.finish(evaluate(run.best_policy, range(1_000_000, 1_000_100)))
 
 

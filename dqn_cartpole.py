@@ -39,6 +39,7 @@ import gymnasium as gym
 import keras
 import numpy as np
 import tensorflow as tf
+from matplotlib.colors import CenteredNorm
 
 # %% [markdown]
 # ## Constants
@@ -431,6 +432,39 @@ def train(agent: Agent, run: Run) -> None:
 
 
 # %% [markdown]
+# ## What did it learn?
+#
+# `learned.png` is lesson 1's map, twice. On the left is how much better it is to push right than
+# left, and the black line is where the agent changes its mind. Most of the map is nearly white: a
+# safe pole survives either push, so the line wanders. The choice matters only in two stripes, red
+# and blue, which are the last chance to prevent a fall.
+#
+# On the right is V, a plateau with a cliff at each of those stripes. In the dark corners the pole
+# has not fallen yet, but the agent knows that it will. Read the plateau's height from the colour
+# bar. A pole that never falls is worth 1 + γ + γ² + … = 1 / (1 − γ) = 100, so anything above that
+# is flattery. There is usually some, double DQN or not. The agent plays well all the same, since it
+# needs only to rank the actions rightly.
+
+
+# %%
+def draw_learned(network: keras.Model, path: Path) -> None:
+    """Draw what Q says over the pole's angle and rate of turn, with the cart at rest."""
+    angles, turns = np.meshgrid(np.linspace(-0.21, 0.21, 101), np.linspace(-2, 2, 101))
+    states = np.stack([0 * angles, 0 * angles, angles, turns], axis=-1, dtype=np.float32)
+    q = network(states.reshape(-1, 4)).numpy().reshape(*angles.shape, 2)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    lead, white_at_0 = q[..., 1] - q[..., 0], CenteredNorm()
+    figure.colorbar(panels[0].pcolormesh(angles, turns, lead, cmap="RdBu_r", norm=white_at_0))
+    panels[0].contour(angles, turns, lead, levels=[0], colors="black")
+    panels[0].set_title("Q(s, right) − Q(s, left)")
+    figure.colorbar(panels[1].pcolormesh(angles, turns, q.max(axis=-1)))
+    panels[1].set_title("V(s) = max Q(s, ·)")
+    figure.supxlabel("the pole's angle (radians)")
+    figure.supylabel("its rate of turn (radians a second)")
+    figure.savefig(path, dpi=120)
+
+
+# %% [markdown]
 # ## Housekeeping (safe to skip)
 #
 # Flags, the run folder and the plot. This cell holds no reinforcement learning, and is the same
@@ -696,8 +730,7 @@ class Run:
 #
 # The evaluations often sit above the moving average, since training still takes random actions.
 # The command `tensorboard --logdir runs` serves a page that plots all that we pass to `run.log`.
-# There, compare `mean_q`, a batch's average Q, with 1 / (1 − γ) = 100: the true worth of a pole
-# that never falls. Anything above that is flattery.
+# There, `mean_q` is a batch's average Q. Watch it climb towards 100, and often past it.
 
 # %%
 LESSON = "dqn_cartpole"
@@ -711,6 +744,8 @@ def lesson() -> None:
     run = Run(agent.policy, agent.saved, env.spec)
     with run.training():
         train(agent, run)
+    if ENV_ID == "CartPole-v1":
+        run.write("learned.png", lambda path: draw_learned(run.best_policy, path))
     run.finish(evaluate(run.best_policy, range(1_000_000, 1_000_100)))
 
 

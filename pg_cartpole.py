@@ -379,6 +379,35 @@ def train(agent: Agent, run: Run) -> None:
 
 
 # %% [markdown]
+# ## What did it learn?
+#
+# A curve says that the agent got better, but not how. To see that, we ask the policy about a whole
+# grid of states: every angle of the pole against every rate of turn, with the cart at rest in the
+# middle of the track. Positive numbers are to the right. The map is saved as `learned.png`.
+#
+# Red means "push right", blue "push left", and white a coin toss. Expect red above and blue below,
+# with a border that slants only a little. So the agent cares less where the pole is than where it
+# is going: one that leans right, but is swinging back fast, gets a push to the *left*, which stops
+# it from overshooting. Nobody told the agent to look ahead like that.
+#
+# The map is drawn for CartPole only. For a game of your own, pick two of its numbers to vary.
+
+
+# %%
+def draw_learned(policy: keras.Model, path: Path) -> None:
+    """Draw π(right | s) over the pole's angle and rate of turn."""
+    angles, turns = np.meshgrid(np.linspace(-0.21, 0.21, 101), np.linspace(-2, 2, 101))
+    states = np.stack([0 * angles, 0 * angles, angles, turns], axis=-1, dtype=np.float32)
+    right = tf.nn.softmax(policy(states.reshape(-1, 4)))[:, 1].numpy().reshape(angles.shape)
+    figure, axes = plt.subplots(figsize=(5.5, 4), layout="constrained")
+    figure.colorbar(axes.pcolormesh(angles, turns, right, cmap="RdBu_r", vmin=0, vmax=1))
+    axes.set_title("π(right | s)")
+    figure.supxlabel("the pole's angle (radians)")
+    figure.supylabel("its rate of turn (radians a second)")
+    figure.savefig(path, dpi=120)
+
+
+# %% [markdown]
 # ## Housekeeping (safe to skip)
 #
 # Flags, the run folder and the plot. This cell holds no reinforcement learning, and is the same
@@ -658,6 +687,8 @@ def lesson() -> None:
     run = Run(agent.policy, agent.saved, env.spec)
     with run.training():
         train(agent, run)
+    if ENV_ID == "CartPole-v1":
+        run.write("learned.png", lambda path: draw_learned(run.best_policy, path))
     run.finish(evaluate(run.best_policy, range(1_000_000, 1_000_100)))
 
 

@@ -188,7 +188,7 @@ def make_screen(**options: Any) -> gym.Env[Any, Any]:
 # %% [markdown]
 # ## Seeing motion
 #
-# One frame shows where the ball is, but not which way it is going. For the first time, the
+# One frame shows where the ball is, but not which way it is going. As in lesson 7, the
 # observation is not the whole state. DQN's answer is to make the observation a **stack** of the
 # last few frames. At the start of an episode, the first frame fills the whole stack.
 #

@@ -688,7 +688,7 @@ def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
 # %% [markdown]
 # ## The training loop
 #
-# The main process, the **learner** (or "chief"), is the parameter server. It alone holds the
+# The main process, the **learner**, is the parameter server. It alone holds the
 # weights and the step count, and it alone saves and restores them. A worker gets the weights with
 # each job, so a new one needs no catching up.
 #

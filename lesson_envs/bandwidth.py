@@ -82,5 +82,5 @@ class Bandwidth(gym.Env[np.ndarray, np.int64]):
                 pen.rectangle([left, top - 16 * self.size, left + 16, top], outline="darkorange")
         pen.line([0, full, image.width, full], "crimson")
         offer = f"{self.size} x {self.duration} steps, at {self.price:.2f}"
-        pen.text([6, 6], offer, "black", font_size=16)
+        pen.text((6, 6), offer, "black", font_size=16)
         return np.array(image)

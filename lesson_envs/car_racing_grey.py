@@ -76,8 +76,10 @@ class CarRacingGrey(gym.Env[np.ndarray, np.int64]):
         road = np.nonzero(self.frame[12:15] < 0.48)[1]
         off_centre = road.mean() - (DOTS - 1) / 2 if len(road) else 0
         assert self.game.car is not None
-        slow = self.game.car.hull.linearVelocity.length < 35
-        return 1 if slow and abs(off_centre) < 1.5 else 2 if off_centre > 0 else 0
+        speed = self.game.car.hull.linearVelocity.length
+        if speed < 10 or (speed < 25 and abs(off_centre) < 1.5):
+            return 1
+        return 2 if off_centre > 0 else 0
 
     def render(self) -> Any:
         return self.game.picture("rgb_array") if self.render_mode else None

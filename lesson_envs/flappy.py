@@ -74,5 +74,5 @@ class Flappy(gym.Env[np.ndarray, np.int64]):
         pen.rectangle([near, 0, far, gap - opening], "forestgreen")
         pen.rectangle([near, gap + opening, far, 280], "forestgreen")
         pen.circle([60, 140 - 140 * self.height], 8, "gold", outline="black")
-        pen.text([170, 8], str(self.score), "white", anchor="ma", font_size=32)
+        pen.text((170, 8), str(self.score), "white", anchor="ma", font_size=32)
         return np.array(image)

@@ -42,7 +42,7 @@ class PongDifference(gym.Env[np.ndarray, np.int64]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
         super().reset(seed=seed)
         self.game.reset(seed=seed)
-        # Pong has no luck of its own, so a few random moves before the serve make games differ.
+        # Pong has no luck of its own, so a few random moves before the serve vary the start.
         for button in self.np_random.choice(BUTTONS, self.np_random.integers(5, 15)):
             self.lit = self.game.step(button)[0][COURT] != BACKGROUND
         self.before = self.lit

@@ -5,13 +5,14 @@ south, east and west, one action in four would be to turn back and die.
 
 **Observation.** Whether each of the three moves is blocked, and how far the apple lies ahead and to
 the right. Five numbers are quick to learn from, but they hide the body, so the snake can coil
-itself into a trap. With `pixels` it sees the whole board, as a 15x15 picture in two layers of 0 and
+itself into a trap. With `pixels` it sees the whole board, as a 17x17 picture in two layers of 0 and
 1: what is in the way, and the apple. The picture is centred on the head, and turned so that ahead
 is up. "A wall just ahead" is then always the same dot. On a fixed board a plain network would have
 to learn it afresh for each square and each heading.
 
-**Reward.** 1 for an apple, and -1 for dying. A young snake that rarely finds an apple has little to
-lose by dying, so here the fine is what first teaches it to stay alive.
+**Reward.** 1 for an apple, and nothing else. It is tempting to fine a death. But a short snake can
+chase its own tail for ever, and learns that long before it learns what an apple is. It is then
+perfectly safe, and never finds out what it is missing.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Snake(gym.Env[np.ndarray, np.int64]):
     def __init__(self, pixels: bool = False, render_mode: str | None = None) -> None:
         self.pixels, self.render_mode = pixels, render_mode
         self.action_space = gym.spaces.Discrete(3)
-        picture = gym.spaces.Box(0, 1, (2 * SIDE - 1, 2 * SIDE - 1, 2))
+        picture = gym.spaces.Box(0, 1, (2 * SIDE + 1, 2 * SIDE + 1, 2))
         self.observation_space = picture if pixels else gym.spaces.Box(-2, 2, (5,))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
@@ -58,7 +59,7 @@ class Snake(gym.Env[np.ndarray, np.int64]):
 
     def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, Any]:
         if self.blocked(int(action)):
-            return self.observe(), -1.0, True, False, {}
+            return self.observe(), 0.0, True, False, {}
         self.body.appendleft(self.square_after(int(action)))
         self.heading = (self.heading + int(action) - 1) % 4
         ate, board_full = self.body[0] == self.apple, False
@@ -75,9 +76,9 @@ class Snake(gym.Env[np.ndarray, np.int64]):
             for _ in range(self.heading):
                 ahead, right = right, -ahead
             return np.array([*map(self.blocked, range(3)), ahead / 4, right / 4], np.float32)
-        picture = np.zeros((2 * SIDE - 1, 2 * SIDE - 1, 2), np.float32)
-        picture[..., 0] = 1  # all is wall, except where the board is
-        board = picture[SIDE - 1 - row :, SIDE - 1 - column :][:SIDE, :SIDE]
+        picture = np.zeros((2 * SIDE + 1, 2 * SIDE + 1, 2), np.float32)
+        walled = picture[SIDE - 1 - row :, SIDE - 1 - column :][: SIDE + 2, : SIDE + 2]
+        walled[..., 0], board = 1, walled[1:-1, 1:-1]
         board[..., 0], board[*self.apple, 1] = 0, 1
         for square in self.body:
             board[*square, 0] = 1

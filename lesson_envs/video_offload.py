@@ -90,8 +90,8 @@ class VideoOffload(gym.Env[np.ndarray, np.int64]):
             "server load": self.load,
         }
         for row, (name, share) in enumerate(bars.items()):
-            pen.text([6, 42 + 32 * row], name, "black", font_size=16)
+            pen.text((6, 42 + 32 * row), name, "black", font_size=16)
             pen.rectangle([130, 42 + 32 * row, 130 + 220 * share, 62 + 32 * row], "steelblue")
         clip = f"next clip: {self.size:.1f} MB, {self.work:.1f} s of work"
-        pen.text([6, 8], clip, "black", font_size=16)
+        pen.text((6, 8), clip, "black", font_size=16)
         return np.array(image)

@@ -95,9 +95,15 @@ def ready(name, edit=None, **constants):
         lesson.agent, lesson.run = agent, run
         real_train(agent, run)
 
+    def put_off(*arguments):
+        lesson.drawn = arguments
+        arguments[-1].touch()
+
     lesson.train = remember
     # Drawing takes a fifth of a short run, and compiling half. Real processes do both.
     lesson.Run.draw, lesson.Run.plot = lesson.Run.plot, lambda run, path: path.touch()
+    if name in CORE:
+        lesson.real_draw_learned, lesson.draw_learned = lesson.draw_learned, put_off
     if name == OFFLINE:
         lesson.draw, lesson.draw_held_out = lesson.draw_held_out, lambda *x: x[-1].touch()
     if not 2_000 < lesson.TOTAL_STEPS < 10**9:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
@@ -56,6 +57,7 @@ def test_it_learns(name):
     if name in [*CORE, "ensemble_ddpg_runner"]:
         script = shutil.copy(FILES[name], ".")
         subprocess.run([sys.executable, "-I", script, *flags], check=True, timeout=600)
+        assert Path("run/learned.png").exists() == (name in CORE)
     else:
         with_threads(load(name)).main(flags)
 

@@ -47,6 +47,13 @@ def test_watch_renders_and_records(capsys):
     assert "already exists" in refusal(watch, capsys, FIXTURE, "--gif", "a $b.gif")
 
 
+def test_watch_gives_a_window_to_an_environment_that_has_only_pictures(capsys, recwarn):
+    train("dqn_cartpole", ENV_ID="lesson_envs:Flappy-v0")
+    watch.main(["run", "--episodes", "1", "--render"])
+    assert "Mean return" in capsys.readouterr().out
+    assert not [warning for warning in recwarn if "human" in str(warning.message)]
+
+
 def test_watch_refuses_what_it_cannot_play(capsys):
     assert "not a run folder" in refusal(watch, capsys, "nowhere")
     shutil.copytree(FIXTURE, "run")
