@@ -125,10 +125,11 @@ def make_env(**options: Any) -> gym.Env[Any, Any]:
 # ## The actor and the critic
 #
 # The actor gives one logit for each action, like the policy π(a | s) of lesson 1. The critic
-# gives one number, V(s): the discounted reward that *this actor* can expect from state s. Each
-# has one hidden layer of ReLU6, a ReLU that is capped at 6, so that no unit can grow without
-# bound. The paper lets the two share their lower layers, which saves work on images.
-# Kept apart, each can have its own learning rate.
+# gives one number, V(s): the discounted reward that *this actor* can expect from state s. It is
+# lesson 1's baseline with a larger job, and the log still calls the two losses `policy_loss` and
+# `value_loss`. Each network has one hidden layer of ReLU6, a ReLU that is capped at 6, so that no
+# unit can grow without bound. The paper lets the two share their lower layers, which saves work on
+# images. Kept apart, each can have its own learning rate.
 #
 # As in lesson 2, we play in NumPy, with a check that it matches the Keras network.
 
@@ -290,8 +291,8 @@ def value_loss(values: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
 # **What does the lock guard?** Everything that workers share. A push changes several arrays and
 # the optimizers' running averages, and two at once could undo parts of each other. Even
 # `run.step += 1` is a read and then a write, between which another thread may cut in. The paper
-# does without a lock and puts up with the losses. Ours is held only briefly, never while a worker
-# plays or differentiates.
+# does without a lock and puts up with the lost changes. Ours is held only briefly, never while a
+# worker plays or differentiates.
 #
 # **Will three threads be three times as fast?** No. Python's global interpreter lock, the
 # **GIL**, lets one thread at a time run Python code, and CartPole is Python code. Threads overlap

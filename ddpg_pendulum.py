@@ -61,7 +61,7 @@ WARMUP_STEPS: int = 1_000  # random steps before learning starts; more sees more
 BATCH_SIZE: int = 128  # transitions in one update; more is steadier and slower
 STEPS_PER_BURST: int = 50  # steps played between bursts; more means less learning per step
 UPDATES_PER_BURST: int = 50  # updates in one burst; more gets more out of each step
-TAU: float = 0.02  # how far the targets move in one update; higher is quicker and less steady
+TAU: float = 0.02  # how far target networks move in one update; higher is quicker, less steady
 NOISE: float = 0.2  # the spread of exploration noise, where actions run from -1 to 1
 
 EVAL_EVERY: int = 1_000  # steps between evaluations

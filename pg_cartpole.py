@@ -7,8 +7,8 @@ tips too far, the game is over. Nobody tells us which push is correct. All we ge
 each moment that the pole stays up.
 
 Learning from a score, with no right answers to copy, is **reinforcement learning**. This lesson
-builds its simplest method from nothing: play a few games, then make the choices that were followed
-by a good score more likely. You need to know Python and what a neural network is.
+builds its simplest method, REINFORCE, from nothing: play a few games, then make the choices that
+were followed by a good score more likely. You need to know Python and what a neural network is.
 
 Paper: Williams, "Simple statistical gradient-following algorithms for connectionist reinforcement
 learning" (1992).
@@ -60,7 +60,7 @@ LEARNING_RATE: float = 0.01  # the policy's step size; too high, and a good poli
 EPISODES_PER_UPDATE: int = 8  # more gives a steadier gradient, but fewer updates
 USE_BASELINE: bool = True  # compare each return with what was expected; false is noisier
 BASELINE_LEARNING_RATE: float = 0.01  # the baseline's step size; higher adapts sooner
-BASELINE_UPDATES: int = 10  # the baseline's steps on each batch; more keeps it up to date
+BASELINE_UPDATES: int = 10  # the baseline's updates on each batch; more keeps it current
 
 EVAL_EVERY: int = 10_000  # steps between evaluations
 EVAL_EPISODES: int = 20  # episodes in an evaluation; more picks the best policy more surely
@@ -296,7 +296,7 @@ class Agent:
             loss = policy_loss(self.policy(observations), actions, advantages)
         descend(self.policy_optimizer, self.policy, tape, loss)
 
-        # The policy gets one step only: after it, these actions are no longer draws from π.
+        # The policy gets one update only: after it, these actions are no longer draws from π.
         # Regression has no such rule, so the baseline may take several.
         error = tf.constant(0.0)
         for _ in tf.range(BASELINE_UPDATES):
@@ -671,9 +671,9 @@ class Run:
 # %% [markdown]
 # ## Run it
 #
-# In the plot, each grey dot is one training episode and the line is their moving average. Large
-# dots are greedy evaluations. Afterwards, `python tools/watch.py RUN_DIR --render` shows the
-# agent at play.
+# In the plot, `reward.png`, each grey dot is one training episode's return. The line is their
+# moving average, which by custom is called the reward curve. Large dots are greedy evaluations.
+# Afterwards, `python tools/watch.py RUN_DIR --render` shows the agent at play.
 
 # %%
 LESSON = "pg_cartpole"

@@ -318,10 +318,11 @@ class Player:
             logits = numpy_forward(weights, observations)
             actions = (logits + self.rng.gumbel(size=logits.shape)).argmax(axis=1)  # as in lesson 3
             for i, env in enumerate(self.envs):
-                landed, reward, terminated, truncated, _ = env.step(actions[i])
+                next_observation, reward, terminated, truncated, _ = env.step(actions[i])
                 ended = terminated or truncated
-                steps.append((observations[i], actions[i], reward, landed, terminated, ended))
-                self.observations[i] = env.reset()[0] if ended else landed
+                step = observations[i], actions[i], reward, next_observation, terminated, ended
+                steps.append(step)
+                self.observations[i] = env.reset()[0] if ended else next_observation
                 self.returns[i] += float(reward)
                 self.lengths[i] += 1
                 if ended:
@@ -568,8 +569,8 @@ def train(agent: Agent, run: Run) -> None:
 
             rollouts = zip(*(rollout for rollout, _ in results), strict=True)
             columns = [np.concatenate(column, axis=1) for column in rollouts]  # side by side
-            observations, actions, rewards, landed, terminated, ended = columns
-            states = np.stack([observations, landed]).reshape(2 * rewards.size, -1)
+            observations, actions, rewards, next_observations, terminated, ended = columns
+            states = np.stack([observations, next_observations]).reshape(2 * rewards.size, -1)
             values, next_values = agent.values(states).numpy().reshape(2, *rewards.shape)
             advantages, y = advantages_and_targets(rewards, values, next_values, terminated, ended)
             spread = advantages.std(dtype=float).item() + 1e-8

@@ -322,7 +322,8 @@ def fast_forward(network: Network) -> Callable[..., list[Any]]:
 # ## The loss
 #
 # Advantages come from GAE, in lesson 5's form, since an episode may end inside a rollout. The loss
-# is lesson 3's, summed over the rollout's steps:
+# is lesson 3's, summed over the rollout's steps. Since the actor and the critic now share layers,
+# `VALUE_WEIGHT` sets how hard the critic pulls on them:
 #
 #     loss = Σ (−log π(a | s) · A − β · H + VALUE_WEIGHT · (V(s) − y)²)
 #
@@ -387,9 +388,10 @@ def gradient(
 # %% [markdown]
 # ## Hogwild
 #
-# Processes normally share nothing. But the operating system can show one block of memory to
-# several of them, and NumPy can treat that block as an array. We keep the global weights there, as
-# one long vector, and every worker updates them in place, with no lock.
+# Processes normally share nothing. But the operating system can show one block of the computer's
+# memory (not the LSTM's) to several of them, and NumPy can treat that block as an array. We keep
+# the global weights there, as one long vector, and every worker updates them in place, with no
+# lock.
 #
 # Things do go wrong. A worker may copy the weights while another is halfway through changing them,
 # and two may write one number at once, so that one change is lost. But a half-applied step is just
@@ -493,8 +495,8 @@ class Worker:
             self.episode_length += 1
             ended = terminated or truncated
             # Elsewhere V(s′) is simply the next step's V(s), and is filled in below.
-            landed = self.look(self.frame)[1] if ended or t == ROLLOUT_STEPS - 1 else 0.0
-            steps.append((frame, action, reward, value, landed, terminated, ended))
+            next_value = self.look(self.frame)[1] if ended or t == ROLLOUT_STEPS - 1 else 0.0
+            steps.append((frame, action, reward, value, next_value, terminated, ended))
             if ended:
                 episodes.append((self.episode_return, self.episode_length))
                 self.frame, self.memory = self.env.reset()[0], blank_memory(1)[0]
@@ -952,5 +954,5 @@ if __name__ == "__main__":
 #    teaches it what to keep. The score hardly gets past the 5 of a guess.
 # 2. `--entropy-beta 1`. The bonus for staying undecided is now as large as the reward. The agent
 #    learns a leaning, and goes on playing largely at random.
-# 3. `--learning-rate 0.1`. Adam's first few steps wreck the network, and the score stays at that of
-#    a guess.
+# 3. `--learning-rate 0.1`. Adam's first few steps wreck the network, and the score is no better
+#    than a guess.

@@ -63,7 +63,7 @@ WARMUP_STEPS: int = 5_000  # random steps before learning starts; more sees more
 BATCH_SIZE: int = 128  # transitions in one update; more is steadier and slower
 STEPS_PER_BURST: int = 50  # steps played between bursts; more means less learning per step
 UPDATES_PER_BURST: int = 50  # critic updates in one burst; more gets more out of each step
-TAU: float = 0.01  # how far the targets move at a time; higher is quicker and less steady
+TAU: float = 0.01  # how far target networks move at a time; higher is quicker and less steady
 NOISE: float = 0.1  # the spread of exploration noise, where actions run from -1 to 1
 TARGET_NOISE: float = 0.2  # the spread of the noise that smooths targets; more blurs them
 TARGET_NOISE_CLIP: float = 0.5  # the most that this noise may move an action
@@ -286,7 +286,7 @@ def next_state_values(twin_q: tf.Tensor, eta: tf.Tensor) -> tf.Tensor:
 # ## The update rule
 #
 # From here on it is TD3 again: smooth the next action, fit both critics to y, and now and then
-# move the actor and the targets.
+# move the actor and the target networks.
 
 
 # %%
@@ -746,7 +746,8 @@ if __name__ == "__main__":
 #
 # The hopper is slow, so start from the pendulum, which takes seconds, and add each flag:
 #
-#     python ader_hopper.py --env-id Pendulum-v1 --total-steps 7000 --warmup-steps 1000
+#     python ader_hopper.py --env-id Pendulum-v1 --total-steps 7000 --warmup-steps 1000 \
+#         --epoch-updates 60
 #
 # 1. `--alpha 1 --kappa 0`. This is TD3, and here you will not tell the two apart. The pendulum
 #    hides nothing that needs optimism to find.

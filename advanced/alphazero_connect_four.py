@@ -85,7 +85,7 @@ ARENA_EVERY: int = 4_000  # positions between matches for the title; fewer sprea
 ARENA_GAMES: int = 100  # games in such a match; more is fairer and slower
 ARENA_SIMULATIONS: int = 4  # looks ahead for each move there; few, so that the networks decide
 PLAY_SIMULATIONS: int = 200  # looks ahead for each move against the fixed opponent, or you
-OPPONENT_ROLLOUTS: int = 1_000  # the fixed opponent's looks ahead; more is stronger and slower
+OPPONENT_ROLLOUTS: int = 1_000  # the fixed opponent's simulations; more is stronger and slower
 FINAL_GAMES: int = 100  # games against it at the end; more gives a surer score
 YOU_START: bool = True  # with --role play: you make the first move
 
@@ -128,8 +128,9 @@ def check_settings() -> None:
 # says "state") knows whose turn it is and which moves are legal, and `child(move)` returns the
 # position after a move, leaving the old one as it was.
 #
-# The only reward is the **outcome** z: 1 for a win, −1 for a loss, 0 for a draw. One player's gain
-# is the other's loss, so a value always belongs to somebody, and changes sign for the other.
+# The only reward is the **outcome** z (no relation to lesson 6's noise): 1 for a win, −1 for a
+# loss, 0 for a draw. One player's gain is the other's loss, so a value always belongs to somebody,
+# and changes sign for the other.
 #
 # The network sees a stack of **planes**, each the size of the board: one that marks each player's
 # counters, and so on. We add a plane that says whose turn it is. Where we know the layout, we also
@@ -378,7 +379,8 @@ def search(
 # ## The first role: self-play
 #
 # The best network plays both sides. Early in a game it draws its move in proportion to
-# N^(1 / `TEMPERATURE`), so that games differ, and later it takes the most visited. Unlike the
+# N^(1 / `TEMPERATURE`), so that games differ, and later it takes the most visited. (This is not
+# SAC's temperature. At 1 it gives the visits' own shares, and near 0 the top move.) Unlike the
 # papers, we also open with a few random moves. A good player never meets the positions that a bad
 # opponent leads it into, and with so few games it would not learn them otherwise.
 #
@@ -462,10 +464,11 @@ def be_self_player(folder: Path) -> None:
 # %% [markdown]
 # ## The second role: the trainer
 #
-# The trainer replays each new file, and keeps the latest positions in a buffer. Each comes with two
-# targets. The shares of the search's visits are the policy π that we wish P had been. The value's
-# target y is, in the papers, the outcome z for the player who was to move. Draws count like any
-# other game: z = 0 is something to learn too.
+# The trainer is this lesson's learner. It replays each new file, and keeps the latest positions in
+# a buffer. Each comes with two targets. The shares of the search's visits are the policy π that we
+# wish P had been. (We follow the papers' letters: the network's own policy, π until now, is P here,
+# and its value is a small v.) The value's target y is, in the papers, the outcome z for the player
+# who was to move. Draws count like any other game: z = 0 is something to learn too.
 #
 #     loss = mean((v − y)²) − mean(Σ π · log P) + WEIGHT_DECAY · Σ weights²
 #
@@ -518,9 +521,10 @@ def make_batch(examples: list[Example], choices: int) -> list[np.ndarray]:
 # %% [markdown]
 # ### A learning rate that steers itself
 #
-# An update takes a few passes over one batch. As in PPO, we watch the KL divergence between the
-# policy before and after. Beyond four times `KL_TARGET`, the passes stop early. Afterwards the
-# learning rate's multiplier goes down if the policy moved too far, and up if it hardly moved.
+# An update takes a few passes over one batch, like PPO's epochs. As there, we watch the KL
+# divergence between the policy before and after. Beyond four times `KL_TARGET`, the passes stop
+# early. Afterwards the learning rate's multiplier goes down if the policy moved too far, and up if
+# it hardly moved.
 #
 # To judge the value we log the **explained variance**, 1 − var(y − v) / var(y). It is 1 if v
 # matches every target, and 0 if it does no better than a constant.

@@ -230,8 +230,9 @@ def build_network(outputs: int) -> keras.Model:
 # step, or 5.6 GB in all. But neighbouring stacks share all their frames except one. So we keep
 # every frame once, as uint8, in 0.18 GB, and build the stacks when we draw a batch.
 #
-# Each environment writes into a ring of its own. A slot holds a frame, the action and reward that
-# *led to* it, and its **age**: the steps since its episode began. Two borders need care:
+# Each environment writes into a **ring** of its own: an array in which, as in lesson 2, the newest
+# entry replaces the oldest. A slot holds a frame, the action and reward that *led to* it, and its
+# **age**: the steps since its episode began. Two borders need care:
 #
 # - **An episode's edge.** Looking back, we go no further than the age allows, and repeat the first
 #   frame, just as the environment did. Looking ahead, we stop before the next frame of age 0.

@@ -1,11 +1,11 @@
 # %% [markdown]
 """
-# Lesson 11. Ensemble DDPG: many heads, one memory
+# Lesson 11. Ensemble DDPG: many heads, one buffer
 
 In 2018 a NeurIPS competition asked for a simulated person with a prosthetic leg to run at whatever
 speed it was told. The simulator was so slow that the winners used hundreds of CPUs just to play.
-This lesson is their method, on a much quicker runner: several DDPG agents that learn side by side
-from the same experience, and in the end decide together.
+This lesson is their method, on a much quicker runner. It trains an **ensemble**: several DDPG
+agents that learn side by side from the same experience, and in the end decide together.
 
 It also shows the third way to use many machines. DDPG is off-policy and does not mind old
 experience, so no worker has to wait for another: each sends a whole episode when it has one, and
@@ -77,7 +77,7 @@ WARMUP_STEPS: int = 5_000  # steps before learning starts; more sees more of the
 BATCH_SIZE: int = 64  # transitions for each head in one update; more is steadier and slower
 UPDATES_PER_STEP: float = 0.5  # updates for each step played; more gets more out of each step
 UPDATES_PER_BURST: int = 50  # updates in one compiled call; more makes each a little cheaper
-TAU: float = 0.01  # how far the targets move in one update; higher is quicker and less steady
+TAU: float = 0.01  # how far target networks move in one update; higher is quicker, less steady
 FIRST_NOISE: float = 0.6  # the spread of exploration noise at first, on actions from -1 to 1
 FINAL_NOISE: float = 0.1  # the spread that it decays towards; more lowers the curve
 NOISE_HALF_LIFE: int = 20_000  # steps in which the gap between those halves; more explores longer
@@ -481,10 +481,11 @@ class Player:
         while not ended:
             action = np.tanh(numpy_forward(weights, observation))
             action = np.clip(action + rng.normal(0.0, noise, action.shape), -1.0, 1.0)
-            landed, reward, terminated, truncated, info = self.env.step(centre + radius * action)
-            steps.append((observation, action, reward, landed, terminated))
+            sent = centre + radius * action
+            next_observation, reward, terminated, truncated, info = self.env.step(sent)
+            steps.append((observation, action, reward, next_observation, terminated))
             kept.append(not info.get("target_changed"))
-            observation, ended = landed, terminated or truncated
+            observation, ended = next_observation, terminated or truncated
         columns = [np.array(column, np.float32)[kept] for column in zip(*steps, strict=True)]
         return columns, sum(float(step[2]) for step in steps), len(steps)
 
@@ -1032,5 +1033,5 @@ if __name__ == "__main__":
 #    easy one you only pay the premium.
 # 2. `--updates-per-step 0.1`. A fifth as many updates on the same steps. The run ends with the
 #    pendulum still hanging.
-# 3. `--noise-half-life 500`. The noise is nearly gone within ten episodes, and the agent learns
-#    about as well. Pendulum's random starts do most of its exploring.
+# 3. `--noise-half-life 500`. The noise is nearly down to its floor within ten episodes, and the
+#    agent learns about as well. Pendulum's random starts do most of its exploring.

@@ -231,10 +231,10 @@ def collect(run: Run) -> Dataset:
             rule = rng.standard_normal((inputs, choices))
         slip = rng.random() < COLLECT_EPSILON
         action = rng.integers(choices) if slip else (observation.ravel() @ rule).argmax()
-        landed, reward, terminated, truncated, _ = env.step(action)
+        next_observation, reward, terminated, truncated, _ = env.step(action)
         truncated = truncated or step == COLLECT_STEPS
-        steps.append((observation, action, reward, landed, terminated, truncated))
-        observation, over = landed, terminated or truncated
+        steps.append((observation, action, reward, next_observation, terminated, truncated))
+        observation, over = next_observation, terminated or truncated
     return dict(zip(COLUMNS, map(np.array, zip(*steps, strict=True)), strict=True))
 
 
@@ -317,9 +317,10 @@ def split(data: Dataset) -> tuple[np.ndarray, np.ndarray]:
 #     conservative loss = mean(log Σ exp Q(s, ·) − Q(s, a))
 #     total = BELLMAN_WEIGHT · mean((Q(s, a) − y)²) + CQL_WEIGHT · conservative loss
 #
-# The squared part is DQN's loss, called the **Bellman error**. "log Σ exp" is a smooth kind of max.
-# Where the data tried every action, the pushes roughly cancel. Where it did not, the untried action
-# only ever gets pushed down. So an action now needs evidence to come out on top.
+# The squared part is DQN's loss, called the **Bellman error**: the mean square of lesson 3's TD
+# error. As in lesson 12, y uses the plain max, and not double DQN. "log Σ exp" is a smooth kind of
+# max. Where the data tried every action, the pushes roughly cancel. Where it did not, the untried
+# action only ever gets pushed down. So an action now needs evidence to come out on top.
 #
 # Look again, and the new loss is −log softmax(Q)(a): the loss of a classifier that predicts the
 # data's action. With `BELLMAN_WEIGHT` at 0, that is all we have. Copying the players like this is
@@ -395,10 +396,11 @@ class Agent:
         """Return V(s) for each observation, as (batch,)."""
         return tf.reduce_max(self.network(tf.cast(observations, tf.float32)), axis=1)
 
-    def losses(self, batch: list[tf.Tensor], critic: keras.Model) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return the Bellman error and the conservative loss. `critic` rates the next states."""
-        observations, actions, rewards, landed, terminated = (tf.cast(x, tf.float32) for x in batch)
-        next_values = tf.stop_gradient(tf.reduce_max(critic(landed), axis=1))
+    def losses(self, batch: list[tf.Tensor], rater: keras.Model) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the Bellman error and the conservative loss. The network `rater` gives V(s′)."""
+        columns = [tf.cast(column, tf.float32) for column in batch]
+        observations, actions, rewards, next_observations, terminated = columns
+        next_values = tf.stop_gradient(tf.reduce_max(rater(next_observations), axis=1))
         q_values = self.network(observations)
         taken = tf.gather(q_values, tf.cast(actions, tf.int32), batch_dims=1)
         error = value_loss(taken, td_targets(rewards, next_values, terminated))

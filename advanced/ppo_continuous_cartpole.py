@@ -377,7 +377,7 @@ def advantages_and_targets(
 #
 #     actor loss = −mean(ρ·A) + w · mean(KL)
 #
-# Either way, the entropy bonus and the critic's loss join in as in A3C:
+# Either way, we add A3C's entropy bonus, now as a term of its own, and the critic's loss:
 #
 #     total = actor loss − β · mean(H) + mean((V(s) − y)²)
 
@@ -521,8 +521,10 @@ def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
 # There are no threads: `N_ENVS` environments step together, which gives A3C's variety without its
 # stale gradients. For each step we also record the distribution that the action came from: π_old.
 #
-# Before learning, we **standardise** the rollout's advantages to mean 0 and spread 1. Then the
-# same w and β work whether the rewards are large or small.
+# Each environment plays `ROLLOUT_STEPS` steps, which is lesson 3's `UPDATE_GLOBAL_ITER`. We then go
+# over the rollout `EPOCHS` times. Each such pass, an **epoch**, shuffles its steps into batches of
+# `BATCH_SIZE`. First, though, we **standardise** the rollout's advantages to mean 0 and spread 1.
+# Then the same w and β work whether the rewards are large or small.
 
 
 # %%
@@ -575,8 +577,10 @@ def train(agent: Agent, run: Run) -> None:
     """Alternate between playing a rollout and learning from it."""
     player = Player(run)
     while run.keep_going():
-        observations, actions, old, rewards, landed, terminated, ended = player.play(agent, run)
-        columns = rewards, agent.values(observations), agent.values(landed), terminated, ended
+        played = player.play(agent, run)
+        observations, actions, old, rewards, next_observations, terminated, ended = played
+        values, next_values = agent.values(observations), agent.values(next_observations)
+        columns = rewards, values, next_values, terminated, ended
         advantages, targets = advantages_and_targets(*(c.reshape(-1, N_ENVS) for c in columns))
         advantages = (advantages - advantages.mean()) / (advantages.std(dtype=float).item() + 1e-8)
 
@@ -885,5 +889,5 @@ if __name__ == "__main__":
 #    run ends well short of 500.
 # 2. `--clip-range 1000`. This takes the brake off. Ten passes over each rollout now carry the
 #    policy too far, and the curve rises and falls without settling.
-# 3. `--objective kl --kl-target 0.0005`. A very short leash: a twentieth of the usual distance for
-#    each rollout. The curve rises more slowly, and still gets to 500.
+# 3. `--objective kl --kl-target 0.0005`. A very short leash: a twentieth of the usual KL for each
+#    rollout. The curve rises more slowly, and still gets to 500.

@@ -4,7 +4,8 @@
 
 A two-legged cheetah with six motors must learn to run. DDPG (lesson 4) can do that on a good day,
 but it has two faults. Its actor seeks out the critic's mistakes, and it explores with noise whose
-size we have to guess. Soft actor-critic, SAC, keeps DDPG's buffer, targets and loop, and adds:
+size we have to guess. Soft actor-critic, SAC, keeps DDPG's buffer, target networks and loop, and
+adds:
 
 - a second critic, and the habit of believing the more cautious of the two;
 - a random actor that is paid for its entropy, and so chooses its own noise, state by state.
@@ -61,7 +62,7 @@ WARMUP_STEPS: int = 5_000  # random steps before learning starts; more sees more
 BATCH_SIZE: int = 128  # transitions in one update; more is steadier and slower
 STEPS_PER_BURST: int = 50  # steps played between bursts; more means less learning per step
 UPDATES_PER_BURST: int = 50  # updates in one burst; more gets more out of each step
-TAU: float = 0.01  # how far the targets move in one update; higher is quicker and less steady
+TAU: float = 0.01  # how far target networks move in one update; higher is quicker, less steady
 TEMPERATURE: float = 0.2  # the price of entropy, or its first value; higher acts more at random
 LEARN_TEMPERATURE: bool = True  # steer the temperature so as to hold the entropy at its goal
 
@@ -302,11 +303,11 @@ class ReplayBuffer:
 # %% [markdown]
 # ## Entropy as a reward
 #
-# A3C added a little entropy to its actor's loss. SAC goes further and counts entropy as part of
+# A3C paid its actor a small bonus β for entropy. SAC goes further and counts entropy as part of
 # the reward, so that the agent also seeks states where it will be *able* to act freely later. The
-# entropy H is the average of −log π, and its price is the **temperature**, α (alpha). A value
-# that includes this payment is called **soft** (no relation to the soft update). We estimate it
-# from one action, freshly drawn from the current actor:
+# entropy H is the average of −log π, and its price is the **temperature**, α (alpha), which plays
+# β's part. A value that includes this payment is called **soft** (no relation to the soft update).
+# We estimate it from one action, freshly drawn from the current actor:
 #
 #     V(s) = min(Q₁(s, a), Q₂(s, a)) − α·log π(a | s)
 #

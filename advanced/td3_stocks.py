@@ -17,8 +17,9 @@ methods" (2018).
     python td3_stocks.py --prices my_stock.csv   # your own daily prices
 
 You should see the training return rise within half a minute, and nothing of the kind on the dates
-that the agent has never seen. It will often lose to simply buying and holding. This is a lesson in
-method, and no way to make money.
+that the agent has never seen. It loses money on the test dates. If it loses less than simply buying
+and holding, that is because they are the crash of 2008, when any time in cash helps. This is a
+lesson in method, and no way to make money.
 """
 
 # %%
@@ -73,7 +74,7 @@ WARMUP_STEPS: int = 1_000  # random steps before learning starts; more sees more
 BATCH_SIZE: int = 128  # transitions in one update; more is steadier and slower
 STEPS_PER_BURST: int = 50  # steps played between bursts; more means less learning per step
 UPDATES_PER_BURST: int = 50  # critic updates in one burst; more gets more out of each step
-TAU: float = 0.01  # how far the targets move at a time; higher is quicker and less steady
+TAU: float = 0.01  # how far target networks move at a time; higher is quicker and less steady
 NOISE: float = 0.2  # the spread of exploration noise, where actions run from -1 to 1
 TARGET_NOISE: float = 0.2  # the spread of the noise that smooths targets; more blurs them
 TARGET_NOISE_CLIP: float = 0.5  # the most that this noise may move an action
@@ -357,8 +358,8 @@ class ReplayBuffer:
 #     a′ = μ_target(s′) + clip(TARGET_NOISE · z, ±TARGET_NOISE_CLIP),  kept within ±1
 #     y = r + γ · (1 − terminated) · min(Q₁_target(s′, a′), Q₂_target(s′, a′))
 #
-# **Delayed updates.** The actor and the targets move only once in `POLICY_DELAY` updates of the
-# critics, which gives the critics time to correct an error before the actor acts on it.
+# **Delayed updates.** The actor and the target networks move only once in `POLICY_DELAY` updates of
+# the critics, which gives the critics time to correct an error before the actor acts on it.
 #
 #     actor loss = −mean(Q₁(s, μ(s)))
 

@@ -8,7 +8,8 @@ set distance of the old policy. It checks the distance, and if in doubt, it does
 
 One step for a large batch means that most of the time goes on playing, and playing is easy to share
 out. So this is also the first of three lessons on using many machines. Its pattern is the
-**parameter server**: one process holds the weights, and workers that hold nothing do the playing.
+**parameter server**: one process, the **learner**, holds the weights, and workers that hold nothing
+do the playing.
 
 Paper: Schulman et al., "Trust region policy optimization" (2015).
 
@@ -75,8 +76,8 @@ CG_ITERATIONS: int = 10  # rounds of conjugate gradients; 1 gives the plain grad
 DAMPING: float = 0.1  # added to the curvature; more is safer, and nearer the plain gradient
 BACKTRACKS: int = 10  # step lengths that the line search tries; more gives up less often
 CRITIC_LEARNING_RATE: float = 0.003  # the critic's step size; too high, and values never settle
-CRITIC_UPDATES: int = 100  # the critic's steps on each batch; more keeps it up to date
-BATCH_SIZE: int = 128  # steps in one update of the critic; more is steadier and slower
+CRITIC_UPDATES: int = 100  # the critic's updates on each batch; more keeps it current
+BATCH_SIZE: int = 128  # steps drawn from the batch for one update of the critic; more is steadier
 
 N_WORKERS: int = 2  # local worker processes; more is faster, up to one for each core
 SCHEDULER: str = ""  # a Dask scheduler's address; all its workers then play, and no local ones
@@ -461,10 +462,10 @@ class Player:
                 old, sent = np.concatenate([old, log_spread]), centre + radius * action
             else:
                 action = sent = (old + rng.gumbel(size=len(old))).argmax()  # as in lesson 3
-            landed, reward, terminated, truncated, _ = self.env.step(sent)
+            next_observation, reward, terminated, truncated, _ = self.env.step(sent)
             ended = terminated or truncated
-            steps.append((observation, action, old, reward, landed, terminated, ended))
-            observation = landed
+            steps.append((observation, action, old, reward, next_observation, terminated, ended))
+            observation = next_observation
         return [np.array(column) for column in zip(*steps, strict=True)]
 
 
@@ -688,17 +689,16 @@ def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
 # %% [markdown]
 # ## The training loop
 #
-# The main process, the **learner**, is the parameter server. It alone holds the
-# weights and the step count, and it alone saves and restores them. A worker gets the weights with
-# each job, so a new one needs no catching up.
+# The learner is the main process. It alone holds the weights and the step count, and it alone saves
+# and restores them. A worker gets the weights with each job, so a new one needs no catching up.
 #
 # The learner waits for every share of the batch before it moves. Why not let each worker take its
-# own step and write back its own weights, when it is ready, in the manner of A3C? Because a step is
-# checked against the policy that played the batch. By the time it arrives, that policy has been
-# replaced. KL grows with the square of the distance, so two steps of `MAX_KL` in opposite
-# directions land four times `MAX_KL` apart, and overwriting one with the other is a jump that
-# nobody checked. Adding them is no better: two in the same direction go just as far. The price of
-# waiting is that the slowest worker sets the pace.
+# own step and write back its own weights, without waiting for the others? Because a step is checked
+# against the policy that played the batch. By the time it arrives, that policy has been replaced.
+# KL grows with the square of the distance, so two steps of `MAX_KL` in opposite directions land
+# four times `MAX_KL` apart, and overwriting one with the other is a jump that nobody checked.
+# Adding them is no better: two in the same direction go just as far. The price of waiting is that
+# the slowest worker sets the pace.
 
 
 # %%
@@ -726,8 +726,9 @@ def train(agent: Agent, run: Run) -> None:
                 run.record_episode(float(rewards.sum()), len(rewards))
 
             columns = [np.concatenate(c, dtype=np.float32) for c in zip(*episodes, strict=True)]
-            observations, actions, old, rewards, landed, terminated, ended = columns
-            values, next_values = agent.values(observations).numpy(), agent.values(landed).numpy()
+            observations, actions, old, rewards, next_observations, terminated, ended = columns
+            values = agent.values(observations).numpy()
+            next_values = agent.values(next_observations).numpy()
             advantages, y = advantages_and_targets(rewards, values, next_values, terminated, ended)
             spread = advantages.std(dtype=float).item() + 1e-8
             batch = [observations, actions, old, (advantages - advantages.mean()) / spread]
@@ -1036,7 +1037,7 @@ if __name__ == "__main__":
 #
 # 1. `--cg-iterations 1`. The step is still measured by KL, but now it follows the plain gradient.
 #    The agent hardly learns at all. This is what the natural gradient is for.
-# 2. `--max-kl 0.001`. A twentieth of the usual distance for each step. Every seed improves at the
-#    same sure pace, and none gets far.
+# 2. `--max-kl 0.001`. A twentieth of the usual KL for each step. Every seed improves at the same
+#    sure pace, and none gets far.
 # 3. `--max-kl 2`. A region far too large to trust. Each step does gain on its own batch, and yet
 #    most runs end about where they began.

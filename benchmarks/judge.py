@@ -34,8 +34,8 @@ def mean_return(
     return total / len(seeds)
 
 
-def judge_lesson(folder: Path) -> float:
+def judge_lesson(folder: Path, seeds: range = FRESH_SEEDS) -> float:
     """Return the mean return of a run's policy.keras on fresh episodes."""
     run = open_run(folder)
     lesson, policy = load_lesson(run), load_policy(run)
-    return mean_return(lesson.make_env, greedy(policy, lesson.make_env()))
+    return mean_return(lesson.make_env, greedy(policy, lesson.make_env()), seeds)

@@ -1,13 +1,14 @@
 """CarRacingGrey: Gymnasium's CarRacing, made plain enough for a network of dense layers.
 
-**Action.** 0 steers left, 1 accelerates and 2 steers right, each held for four frames. The original
-takes three real numbers, and most of their mixtures only spin the car or brake against the engine.
+**Action.** 0 steers left, 1 accelerates and 2 steers right, each held for four pictures. The
+original takes three real numbers, and most of their mixtures only spin the car or brake against the
+engine.
 
 **Observation.** The last two frames, so that speed shows, each shrunk to 24x24 shades of grey from
 0 to 1. That is 1,152 numbers in place of 27,648, and the road is still plain to see.
 
-**Reward.** The game's own: 1,000 shared among the tiles of the track, less 0.1 a frame. A car that
-has found no new tile for four seconds is lost, and watching it would waste most of a run. That
+**Reward.** The game's own: 1,000 shared among the tiles of the track, less 0.1 a picture. A car
+that has found no new tile for four seconds is lost, and watching it would waste most of a run. That
 episode is `truncated`, not `terminated`: the game could have gone on, and we stopped watching.
 """
 
@@ -25,13 +26,13 @@ except gym.error.DependencyNotInstalled as error:
     raise ImportError('CarRacingGrey needs Box2D. Run: pip install "gymnasium[box2d]"') from error
 
 CONTROLS = np.array([[-0.6, 0, 0], [0, 0.5, 0], [0.6, 0, 0]])  # steering, accelerator and brake
-HOLD = 4  # frames in a step; the game has 50 a second
+HOLD = 4  # pictures in a step; the game has 50 a second
 PATIENCE = 50  # steps without a new tile
 DOTS = 24
 
 
 class DrawnOnRequest(CarRacing):
-    """The game draws every frame, which takes nearly all of its time. We need one in four."""
+    """The game draws every picture, which takes nearly all of its time. We need one in four."""
 
     def _render(self, mode: str) -> Any:
         return None

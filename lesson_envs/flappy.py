@@ -7,9 +7,10 @@ pipe's gap is above the bird. The last could be left for the network to work out
 But it is the number that decides nearly every move, and handing it over saves learning it.
 
 **Reward.** 1 for each pipe passed, which is the score on the screen, and 0.1 for each step alive.
-A bird that flaps at random hardly ever reaches the first pipe, so from the score alone nearly every
-episode would earn 0, and teach nothing. Adding a helper like this is called **reward shaping**. It
-is safe here, since the only way to stay alive is to pass pipes. `info["score"]` has the pure score.
+A bird that flaps at random hardly ever gets through the first pipe, so from the score alone nearly
+every episode would earn 0, and teach nothing. Adding a helper like this is called **reward
+shaping**. It is safe here, since the only way to stay alive is to pass pipes. `info["score"]` has
+the pure score.
 """
 
 from __future__ import annotations

@@ -8,8 +8,8 @@ is measured *from the runner*. Two places along the track would hold the same fa
 would have to learn to subtract them, and they would grow without limit.
 
 **Reward.** 1 for each obstacle cleared. A crash is not fined. It ends the episode, and losing all
-later rewards is fine enough. That works only because rewards are positive: where every step costs
-something, an agent will crash on purpose.
+later rewards is penalty enough. That works only because rewards are positive: where every step
+costs something, an agent will crash on purpose.
 """
 
 from __future__ import annotations

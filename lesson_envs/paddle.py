@@ -10,7 +10,7 @@ land far apart would look the same. With `pixels` it is a 16x16 picture instead,
 to 1. A still picture has no speed in it, so the ball leaves a fainter trail.
 
 **Reward.** 1 for a catch, -1 for a miss, and nothing in between. Paying for staying under the ball
-would be quicker to learn from, but would teach chasing, and a fast ball must be met, not chased.
+would be quicker to learn from, but would tell the agent how to play, and not only what we want.
 Ten balls fall in an episode, so 10 is perfect.
 """
 

@@ -10,6 +10,7 @@ from support import load
 
 from benchmarks.goals import CASES
 from benchmarks.races import RACES
+from benchmarks.recipes import RECIPES
 from benchmarks.speed import OURS, Result, median_clock
 from benchmarks.trials import Trial, execute_all
 
@@ -20,7 +21,7 @@ def constants(name, flags):
     return lesson.constants()
 
 
-@pytest.mark.parametrize("case", [*CASES.values(), *RACES.values()])
+@pytest.mark.parametrize("case", [*CASES.values(), *RACES.values(), *RECIPES.values()])
 def test_flags_are_real(case):
     assert constants(case.lesson, case.flags)["TOTAL_STEPS"] > 0
 
