@@ -173,7 +173,9 @@ def make_env(**options: Any) -> gym.Env[Any, Any]:
     except (gym.error.Error, ImportError, TypeError) as error:
         if isinstance(error, TypeError) and "unexpected keyword" not in str(error):
             raise  # a bug in the environment, so its author needs the traceback
-        raise Stop(f"Cannot make {ENV_ID}. Check --env-id and --env-kwargs.\n{error}") from None
+        cure = "\nCheck --env-kwargs, and --env-id: one from your own file is my_module:Name-v0."
+        cure = "" if "pip install" in str(error) else cure
+        raise Stop(f"Cannot make {ENV_ID}: {error}{cure}") from None
     actions, seen = env.action_space, env.observation_space
     if not isinstance(actions, gym.spaces.Box) or not np.issubdtype(actions.dtype, np.floating):
         raise Stop(

@@ -60,6 +60,7 @@ def test_unfit_environments_are_refused(name, capsys):
     kinds = action_kinds(name)
     cases = [
         ({"ENV_ID": "Nonesuch-v0", "ENV_KWARGS": {}}, "Nonesuch"),
+        ({"ENV_ID": "Nonesuch-v0", "ENV_KWARGS": {}}, "my_module:Name-v0"),
         ({"ENV_ID": "no_module:Thing-v0"}, "no_module"),
         (toy("Constant", name, colour=1), "colour"),
         (toy("Unfit", name, flaw="sequence"), "fixed size"),
@@ -82,3 +83,4 @@ def test_a_missing_extra_prints_its_install_command(capsys, monkeypatch):
     code, message = failure(capsys, "dqn_cartpole", ENV_ID="LunarLander-v3")
     assert code == 2
     assert "pip install" in message
+    assert "--env-id" not in message  # the id was right

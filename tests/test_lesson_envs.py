@@ -45,8 +45,9 @@ def test_each_file_stands_alone_and_is_registered_and_listed(file):
     nodes = list(ast.walk(ast.parse(file.read_text("utf-8"))))
     imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
     assert not [line for line in imports if "lesson_envs" in line or "from ." in line]
-    assert file.stem.title().replace("_", "") in NAMES
-    assert f"lesson_envs/{file.name})" in (ROOT / "docs/environments.md").read_text("utf-8")
+    limit = gym.spec(file.stem.title().replace("_", "") + "-v0").max_episode_steps
+    page = (ROOT / "docs/environments.md").read_text("utf-8").splitlines()
+    assert any(f"lesson_envs/{file.name})" in row and f"| {limit:,} |" in row for row in page)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")  # the checker only warns of most faults

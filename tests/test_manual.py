@@ -59,11 +59,11 @@ def test_the_walk_through(capsys, monkeypatch):
     commands = {line.split()[0]: line for line in blocks("environments.md", "sh")[0].splitlines()}
     for rate in "0.01", "0.001":
         line = re.sub(r"\$\{?rate\}?", rate, commands["pg-cartpole"]).replace("$seed", "1")
-        load("pg_cartpole").main(line.split()[1:])
+        load("pg_cartpole").main([*line.split()[1:], "--total-steps=2500"])  # to save time
     line = commands["annotated-rl-compare"].replace("runs/*", "runs/0.01_1 runs/0.001_1")
     compare.main(line.split()[1:])
     assert "LEARNING_RATE=0.001 (1 run)" in capsys.readouterr().out
     watch.main(commands["annotated-rl-watch"].split()[1:])
     assert float(capsys.readouterr().out.split("Mean return ")[1].split()[0]) > 0.5
     with Image.open("corridor.gif") as gif:
-        assert gif.n_frames > 1
+        assert gif.n_frames > 4

@@ -98,6 +98,12 @@ def test_the_band_covers_only_what_every_seed_reached():
     assert (mean, band) == (approx(2), approx(4.303 / 3**0.5, abs=0.001))
 
 
+def test_a_wide_band_does_not_flatten_the_curves():
+    assert compare.view((-200, 120), np.array([-40, 0])) == (-50, 10)
+    assert compare.view((-41, 1), np.array([-40, 0])) == (-41, 1)
+    assert compare.view((6, 8), np.array([7, 7])) == (6, 8)
+
+
 def test_compare_as_a_command():
     fake_run("a", [0, 2, 4], ENV_ID=r"$\oops$")
     fake_run("b", [0, 4, 8], ENV_ID=r"$\oops$", SEED=1)

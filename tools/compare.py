@@ -83,6 +83,12 @@ def mean_and_band(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return grid, heights.mean(axis=0), band
 
 
+def view(limits: tuple[float, float], heights: np.ndarray) -> tuple[float, float]:
+    """Narrow the vertical axis to near the runs themselves, or a wide band would flatten them."""
+    margin = np.ptp(heights) / 4 or math.inf
+    return max(limits[0], heights.min() - margin), min(limits[1], heights.max() + margin)
+
+
 def compare(options: argparse.Namespace) -> None:
     output = options.output or Path(time.strftime("compare_%Y%m%d-%H%M%S.png"))
     check_new_file(output)
@@ -92,9 +98,10 @@ def compare(options: argparse.Namespace) -> None:
     folders = {folder.resolve(): folder for folder in options.run_dirs}  # each run counts once
     runs = [open_run(folder) for folder in folders.values()]
 
-    axes, lines, labels = figure.subplots(), [], []
+    axes, lines, labels, heights = figure.subplots(), [], [], []
     for name, group in group_runs(runs).items():
         curves = [curve(run, options.x, options.evaluations, options.window) for run in group]
+        heights += [y for _, y in curves]
         x, mean, band = mean_and_band(curves)
         lines += axes.plot(x, mean, marker="o" if x[0] == x[-1] else "")
         axes.fill_between(
@@ -104,6 +111,7 @@ def compare(options: argparse.Namespace) -> None:
         spread = f" +/- {band[-1]:.1f}" if len(group) > 1 else ""
         say(f"{labels[-1]}: average {mean.mean():.1f}, at the end {mean[-1]:.1f}{spread}")
 
+    axes.set_ylim(view(axes.get_ylim(), np.concatenate(heights)))
     kind = "evaluation" if options.evaluations else f"moving average of {options.window} episodes"
     steps = (
         "steps" if any(run.lesson.startswith("offline") for run in runs) else "environment steps"
