@@ -16,7 +16,6 @@ from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, r
 from tools.runs import open_run
 
 PG, DQN, DDPG, PPO = "pg_cartpole", "dqn_cartpole", "ddpg_pendulum", "ppo_continuous_cartpole"
-FIRST_SEED = 100  # no recipe was tuned on the seeds from here on
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Recipe:
     share: float | None = None  # the goal, as a share of the way from random to scripted play...
     goal: float | None = None  # ...or as a return
     seeds: int = 3
+    first_seed: int = 100  # the recipe was not tuned on the seeds from here on
     episodes: int = 100  # that each player is judged on
 
     @property
@@ -81,13 +81,21 @@ RECIPES = {
         " --rollout-steps 256 --batch-size 256",
         goal=-77,
     ),
-    "mountain-car": Recipe(DQN, "MountainCar-v0", "TODO", goal=-101),
+    "mountain-car": Recipe(
+        DQN,
+        "MountainCar-v0",
+        "--gamma 0.98 --total-steps 700000 --eval-every 2500 --eval-episodes 100"
+        " --hidden-units 128 --learning-rate 0.004 --batch-size 128 --buffer-size 10000"
+        " --target-update-every 300 --final-epsilon 0.07 --epsilon-decay-steps 24000",
+        goal=-101,
+    ),
     "lunar-lander": Recipe(
         PPO,
         "LunarLander-v3",
-        "--gamma 0.999 --total-steps 800000 --eval-every 50000 --eval-episodes 20 --n-envs 16"
+        "--gamma 0.999 --total-steps 1600000 --eval-every 100000 --eval-episodes 50 --n-envs 16"
         " --rollout-steps 256 --gae-lambda 0.98 --entropy-beta 0.01",
         goal=242,
+        first_seed=103,
     ),
     "mountain-car-continuous": Recipe(
         PPO, "MountainCarContinuous-v0", "--gamma 0.999 --total-steps 150000", goal=94
@@ -155,7 +163,9 @@ def main() -> None:
     trials = {
         name: [
             lesson_trial(options.output / f"{name}_{seed}", recipe.lesson, recipe.flags, seed)
-            for seed in range(FIRST_SEED, FIRST_SEED + (options.seeds or recipe.seeds))
+            for seed in range(
+                recipe.first_seed, recipe.first_seed + (options.seeds or recipe.seeds)
+            )
         ]
         for name, recipe in RECIPES.items()
         if name in options.only
