@@ -11,8 +11,8 @@ is up. "A wall just ahead" is then always the same dot. On a fixed board a plain
 to learn it afresh for each square and each heading.
 
 **Reward.** 1 for an apple, and nothing else. It is tempting to fine a death. But a short snake can
-chase its own tail for ever, and learns that long before it learns what an apple is. It is then
-perfectly safe, and never finds out what it is missing.
+chase its own tail for ever, and a fine makes that look better than hunting, until it has learned
+what an apple is. Dying already costs it all later apples.
 """
 
 from __future__ import annotations
