@@ -1136,8 +1136,8 @@ if __name__ == "__main__":
 # %% [markdown]
 # ## Try this
 #
-# Tic-tac-toe is quicker. This command tests the network alone, with no search. The best that it can
-# score is about 0.5, a draw in every game, and it gets most of the way:
+# Tic-tac-toe is quicker. This command tests the network alone, with no search. A draw in every game
+# would score 0.5, and it gets to about that:
 #
 #     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 20 \
 #         --play-simulations 0 --arena-simulations 0 --opponent-rollouts 50 --n-workers 1 \

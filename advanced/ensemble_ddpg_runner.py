@@ -1030,7 +1030,7 @@ if __name__ == "__main__":
 #
 #     python ensemble_ddpg_runner.py --env-id Pendulum-v1 --warmup-steps 1000 --total-steps 12000
 #
-# 1. `--n-heads 1`. Plain DDPG, and it does at least as well. It did better on the runner, too, in
+# 1. `--n-heads 1`. Plain DDPG, and it does about as well. It did better on the runner, too, in
 #    our one trial of each. An ensemble is insurance against a poor gait on a hard task, and on an
 #    easy one you only pay the premium.
 # 2. `--updates-per-step 0.1`. A fifth as many updates on the same steps. The run ends with the

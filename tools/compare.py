@@ -119,7 +119,7 @@ def compare(options: argparse.Namespace) -> None:
     axes.set_xlabel(steps if options.x == "step" else "seconds of training")
     axes.set_ylabel(f"return ({kind})")
     axes.set_title("Mean over seeds, with its 95% confidence band")
-    wrapped = [textwrap.fill(label, 90) for label in labels]
+    wrapped = [textwrap.fill(label, 75) for label in labels]
     for text in figure.legend(lines, wrapped, loc="outside lower center", frameon=False).texts:
         text.set_parse_math(False)  # a $ in a constant is only a $
     try:
