@@ -93,9 +93,9 @@ RECIPES = {
         PPO,
         "LunarLander-v3",
         "--gamma 0.999 --total-steps 1600000 --eval-every 100000 --eval-episodes 50 --n-envs 16"
-        " --rollout-steps 256 --gae-lambda 0.98 --entropy-beta 0.01",
+        " --rollout-steps 1024 --learning-rate 0.0005 --gae-lambda 0.98 --entropy-beta 0.01",
         goal=242,
-        first_seed=103,
+        first_seed=106,
     ),
     "mountain-car-continuous": Recipe(
         PPO, "MountainCarContinuous-v0", "--gamma 0.999 --total-steps 150000", goal=94
