@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import gymnasium as gym
 
@@ -23,7 +24,7 @@ class Recipe:
     lesson: str
     env_id: str
     settings: str
-    env_kwargs: dict[str, bool] = field(default_factory=dict)
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
     share: float | None = None  # the goal, as a share of the way from random to scripted play...
     goal: float | None = None  # ...or as a return
     seeds: int = 3
@@ -127,9 +128,8 @@ RECIPES = {
 
 def yardsticks(recipe: Recipe) -> list[float]:
     """Return the mean returns of random and scripted play, on the episodes that judge the agent."""
-    with gym.make(recipe.env_id, **recipe.env_kwargs) as env:
-        seeds = FRESH_SEEDS[: recipe.episodes]
-        return [player_return(env, player, seeds) for player in (random_player, scripted_player)]
+    env, seeds = gym.make(recipe.env_id, **recipe.env_kwargs), FRESH_SEEDS[: recipe.episodes]
+    return [player_return(env, player, seeds) for player in (random_player, scripted_player)]
 
 
 def steps_a_second(folder: Path) -> float:
