@@ -128,10 +128,9 @@ def make_env(**options: Any) -> gym.Env[Any, Any]:
 #
 # The actor gives one logit for each action, like the policy π(a | s) of lesson 1. The critic
 # gives one number, V(s): the discounted reward that *this actor* can expect from state s. It is
-# lesson 1's baseline with a larger job, and the log still calls the two losses `policy_loss` and
-# `value_loss`. Each network has one hidden layer of ReLU6, a ReLU that is capped at 6, so that no
-# unit can grow without bound. The paper lets the two share their lower layers, which saves work on
-# images. Kept apart, each can have its own learning rate.
+# lesson 1's baseline with a larger job. Each network has one hidden layer of ReLU6, a ReLU that is
+# capped at 6, so that no unit can grow without bound. The paper lets the two share their lower
+# layers, which saves work on images. Kept apart, each can have its own learning rate.
 #
 # As in lesson 2, we play in NumPy, with a check that it matches the Keras network.
 
@@ -801,7 +800,8 @@ class Run:
 # ## Run it
 #
 # The curve mixes the episodes of all workers, in the order in which they ended. In TensorBoard,
-# `entropy` starts near log 2 ≈ 0.69, a coin toss, and sinks as the actor makes up its mind.
+# `entropy` starts near log 2 ≈ 0.69, a coin toss, and sinks as the actor makes up its mind. The
+# actor's and the critic's losses keep lesson 1's names, `policy_loss` and `value_loss`.
 
 # %%
 LESSON = "a3c_cartpole"

@@ -436,16 +436,16 @@ def train(agent: Agent, run: Run) -> None:
 # %% [markdown]
 # ## What did it learn?
 #
-# `learned.png` is lesson 1's map, twice. On the left is how much better it is to push right than
-# left, and the black line is where the agent changes its mind. Most of the map is nearly white: a
-# safe pole survives either push, so the line wanders. The choice matters only in two stripes, red
-# and blue, which are the last chance to prevent a fall.
+# `learned.png` has two maps like lesson 1's. On the left is how much better it is to push right
+# than left, and the black line is where the agent changes its mind. Most of the map is nearly
+# white: a safe pole survives either push, so the line wanders. The choice matters only in two
+# stripes, red and blue, which are the last chance to prevent a fall.
 #
 # On the right is V, a plateau with a cliff at each of those stripes. In the dark corners the pole
 # has not fallen yet, but the agent knows that it will. Read the plateau's height from the colour
 # bar. A pole that never falls is worth 1 + γ + γ² + … = 1 / (1 − γ) = 100, so anything above that
-# is flattery. There is usually some, double DQN or not. The agent plays well all the same, since it
-# needs only to rank the actions rightly.
+# is flattery. There is usually some, even with double DQN. The agent plays well all the same, since
+# it needs only to rank the actions rightly.
 
 
 # %%

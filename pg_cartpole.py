@@ -392,7 +392,8 @@ def train(agent: Agent, run: Run) -> None:
 # is going: one that leans right, but is swinging back fast, gets a push to the *left*, which stops
 # it from overshooting. Nobody told the agent to look ahead like that.
 #
-# The map is drawn for CartPole only. For a game of your own, pick two of its numbers to vary.
+# The map is drawn for CartPole only. For a game of your own, pick two of its numbers to vary, and
+# change the `if` in `lesson`, at the end of the file.
 
 
 # %%

@@ -17,9 +17,9 @@ methods" (2018).
     python td3_stocks.py --prices my_stock.csv   # your own daily prices
 
 You should see the training return rise within half a minute, and nothing of the kind on the dates
-that the agent has never seen. It loses money on the test dates. If it loses less than simply buying
-and holding, that is because they are the crash of 2008, when any time in cash helps. This is a
-lesson in method, and no way to make money.
+that the agent has never seen. With the sample prices, it loses money on the test dates. If it loses
+less than simply buying and holding, that is because they are the crash of 2008, when any time in
+cash helps. This is a lesson in method, and no way to make money.
 """
 
 # %%
