@@ -599,6 +599,13 @@ import matplotlib.pyplot as plt
 from tqdm import tqdm
 
 IN_NOTEBOOK = "get_ipython" in vars(sys.modules["__main__"])
+if IN_NOTEBOOK:
+    # TensorFlow knows built-ins by their addresses. Jupyter frees one, and a method of ours that
+    # lands there would fail to compile. So keep only the classes, which are never freed.
+    from tensorflow.python.autograph.pyct import inspect_utils
+
+    classes = [item for item in vars(sys.modules["builtins"]).values() if isinstance(item, type)]
+    inspect_utils._BUILTIN_FUNCTION_IDS = frozenset(map(id, classes))
 
 
 class Stop(Exception):

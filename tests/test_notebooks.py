@@ -5,7 +5,24 @@ import re
 import jupytext
 import pytest
 from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell
 from support import CORE, TESTS, quick_constants, source, toy, train, values
+
+# Jupyter puts a method among the built-ins while a cell runs, then frees it. By chance, a lesson's
+# method can get its address. Here that is certain: one and the same method plays both parts.
+AMONG_THE_BUILTINS = """
+import builtins
+
+class Adder:
+    def loop(self):
+        total = 0
+        for i in tf.range(4):
+            total += i
+        return total
+
+builtins.visitor = Adder().loop
+"""
+STILL_COMPILES = "assert tf.function(vars(builtins).pop('visitor'))() == 6"
 
 
 def cells(name, constants):
@@ -27,7 +44,8 @@ def test_twice_in_one_kernel(name, monkeypatch):
     notebook = cells(name, first)
     assert notebook.cells[0].cell_type == "markdown"
     assert notebook.cells[0].source.startswith("# Lesson")
-    notebook.cells += cells(name, second).cells
+    notebook.cells.insert(0, new_code_cell(AMONG_THE_BUILTINS))
+    notebook.cells += [*cells(name, second).cells, new_code_cell(STILL_COMPILES)]
     NotebookClient(notebook, timeout=300, kernel_name="python3").execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
