@@ -32,6 +32,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], link
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_table_row_is_one_line_with_every_column(page):
+    for paragraph in page.read_text("utf-8").split("\n\n"):
+        if paragraph.startswith("|"):
+            assert len({row.count("|") for row in paragraph.splitlines()}) == 1, paragraph
+
+
 def test_the_course_lists_every_lesson():
     course = (ROOT / "docs/course.md").read_text("utf-8")
     assert [name for name in FILES if f"{name}.py)" not in course] == []
