@@ -107,11 +107,12 @@ RECIPES = {
         "--total-steps 800000 --eval-every 100000 --n-envs 16 --rollout-steps 256"
         " --learning-rate 0.0005",
     ),
-    # These two would take hours to learn. They are here to show that they run, and how fast.
+    # These two games are slow to play, so they have no goal, and are judged on fewer episodes.
     "pong": Recipe(
         PG,
         "lesson_envs:PongDifference-v0",
-        "--total-steps 200000 --eval-every 100000 --eval-episodes 3 --learning-rate 0.001"
+        "--gamma 0.97 --total-steps 1200000 --eval-every 200000 --eval-episodes 3"
+        " --episodes-per-update 4 --hidden-units 200 --learning-rate 0.002"
         " --baseline-learning-rate 0.001 --baseline-updates 1",
         seeds=1,
         episodes=10,
@@ -119,8 +120,8 @@ RECIPES = {
     "car-racing": Recipe(
         PG,
         "lesson_envs:CarRacingGrey-v0",
-        "--gamma 0.95 --total-steps 15000 --eval-episodes 3 --learning-rate 0.001",
-        seeds=1,
+        "--gamma 0.9 --total-steps 25000 --eval-episodes 3 --episodes-per-update 2"
+        " --hidden-units 64 --learning-rate 0.0002 --baseline-learning-rate 0.001",
         episodes=10,
     ),
 }

@@ -1,15 +1,17 @@
 """CarRacingGrey: Gymnasium's CarRacing, made plain enough for a network of dense layers.
 
-**Action.** 0 steers left, 1 accelerates and 2 steers right, each held for four pictures. The
-original takes three real numbers, and most of their mixtures only spin the car or brake against the
-engine.
+**Action.** 0 steers left, 1 goes straight and 2 steers right, each held for four pictures. The
+original takes three real numbers, and most of their mixtures only spin the car. We also work the
+accelerator, to hold one speed. Speed pays at once and steering only at the first bend, so an agent
+that has the pedal learns to press it, and stops trying anything else.
 
-**Observation.** The last two frames, so that speed shows, each shrunk to 24x24 shades of grey from
-0 to 1. That is 1,152 numbers in place of 27,648, and the road is still plain to see.
+**Observation.** The last two frames, so that turning shows, each cut from above the dashboard and
+shrunk to 24x24 shades of grey. That is 1,152 numbers in place of 27,648. Grass and road are both a
+middling grey, so we stretch the shades until grass is 0 and road is 1.
 
 **Reward.** The game's own: 1,000 shared among the tiles of the track, less 0.1 a picture. A car
-that has found no new tile for four seconds is lost, and watching it would waste most of a run. That
-episode is `truncated`, not `terminated`: the game could have gone on, and we stopped watching.
+that has found no new tile for over a second is lost, and watching it would waste most of a run.
+That episode is `truncated`, not `terminated`: the game could have gone on, and we stopped watching.
 """
 
 from __future__ import annotations
@@ -25,10 +27,13 @@ try:
 except gym.error.DependencyNotInstalled as error:
     raise ImportError('CarRacingGrey needs Box2D. Run: pip install "gymnasium[box2d]"') from error
 
-CONTROLS = np.array([[-0.6, 0, 0], [0, 0.5, 0], [0.6, 0, 0]])  # steering, accelerator and brake
+STEERING = [-0.3, 0.0, 0.3]  # for each action; full lock is 1
+CRUISING_SPEED = 40  # slow enough for most bends, since there is no brake
 HOLD = 4  # pictures in a step; the game has 50 a second
-PATIENCE = 50  # steps without a new tile
+PATIENCE = 15  # steps without a new tile
 DOTS = 24
+WINDSCREEN = (6, 0, 90, 84)  # left, top, right, bottom: the picture without its dashboard
+GRASS, ROAD = 160, 105  # their shades of grey, out of 255
 
 
 class DrawnOnRequest(CarRacing):
@@ -46,7 +51,7 @@ class CarRacingGrey(gym.Env[np.ndarray, np.int64]):
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode, self.game = render_mode, DrawnOnRequest()
-        self.action_space = gym.spaces.Discrete(len(CONTROLS))
+        self.action_space = gym.spaces.Discrete(len(STEERING))
         self.observation_space = gym.spaces.Box(0, 1, (2, DOTS, DOTS))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
@@ -59,12 +64,16 @@ class CarRacingGrey(gym.Env[np.ndarray, np.int64]):
 
     def look(self) -> np.ndarray:
         grey = Image.fromarray(self.game.picture("state_pixels")).convert("L")
-        return np.array(grey.resize((DOTS, DOTS), Image.Resampling.BOX), np.float32) / 255
+        small = np.array(grey.resize((DOTS, DOTS), Image.Resampling.BOX, WINDSCREEN), np.float32)
+        return np.clip((GRASS - small) / (GRASS - ROAD), 0, 1)
 
     def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, Any]:
+        assert self.game.car is not None
         total = 0.0
         for _ in range(HOLD):
-            _, reward, terminated, _, _ = self.game.step(CONTROLS[action])
+            too_slow = self.game.car.hull.linearVelocity.length < CRUISING_SPEED
+            controls = np.array([STEERING[action], 0.3 * too_slow, 0])  # wheel, accelerator, brake
+            _, reward, terminated, _, _ = self.game.step(controls)
             total += reward
             if terminated:
                 break
@@ -73,14 +82,10 @@ class CarRacingGrey(gym.Env[np.ndarray, np.int64]):
         return np.stack([before, self.frame]), total, terminated, self.idle_steps >= PATIENCE, {}
 
     def scripted_action(self) -> int:
-        """Steer towards the dark road ahead. Accelerate when lined up with it, and not too fast."""
-        road = np.nonzero(self.frame[12:15] < 0.48)[1]
+        """Steer towards the road ahead."""
+        road = np.nonzero(self.frame[13:16] > 0.68)[1]
         off_centre = road.mean() - (DOTS - 1) / 2 if len(road) else 0
-        assert self.game.car is not None
-        speed = self.game.car.hull.linearVelocity.length
-        if speed < 10 or (speed < 25 and abs(off_centre) < 1.5):
-            return 1
-        return 2 if off_centre > 0 else 0
+        return 1 if abs(off_centre) < 1 else 2 if off_centre > 0 else 0
 
     def render(self) -> Any:
         return self.game.picture("rgb_array") if self.render_mode else None

@@ -213,10 +213,21 @@ def test_pong_shows_only_what_moved():
     assert np.count_nonzero(frames[15:], axis=(1, 2)).max() < 80  # two paddles and a ball, twice
 
 
+def test_the_car_sees_road_against_blank_grass_and_holds_its_speed():
+    env = game("CarRacingGrey")
+    assert env.frame[-8:, 11:13].min() > 0.5  # the road, and the car on it
+    assert env.frame[-8:, :5].max() == env.frame[-8:, -5:].max() == 0  # no dashboard, either
+    speeds = []
+    for _ in range(40):
+        env.step(env.scripted_action())
+        speeds.append(env.game.car.hull.linearVelocity.length)
+    assert speeds[20:] == approx([40] * 20, abs=6)
+
+
 def test_a_lost_car_is_truncated_and_only_one_frame_in_four_is_drawn(monkeypatch):
     from gymnasium.envs.box2d.car_racing import CarRacing
 
-    env, drawn, draw = game("CarRacingGrey", idle_steps=48), [], CarRacing._render
+    env, drawn, draw = game("CarRacingGrey", idle_steps=13), [], CarRacing._render
     monkeypatch.setattr(CarRacing, "_render", lambda *x: drawn.append(x) or draw(*x))
     assert [env.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
     assert len(drawn) == 2
