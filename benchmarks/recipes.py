@@ -27,7 +27,6 @@ class Recipe:
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     share: float | None = None  # the goal, as a share of the way from random to scripted play...
     goal: float | None = None  # ...or as a return
-    seeds: int = 3
     first_seed: int = 100  # the recipe was not tuned on the seeds from here on
     episodes: int = 100  # that each player is judged on
 
@@ -114,7 +113,7 @@ RECIPES = {
         "--gamma 0.97 --total-steps 1200000 --eval-every 200000 --eval-episodes 3"
         " --episodes-per-update 4 --hidden-units 200 --learning-rate 0.002"
         " --baseline-learning-rate 0.001 --baseline-updates 1",
-        seeds=1,
+        first_seed=103,
         episodes=10,
     ),
     "car-racing": Recipe(
@@ -122,6 +121,7 @@ RECIPES = {
         "lesson_envs:CarRacingGrey-v0",
         "--gamma 0.9 --total-steps 25000 --eval-episodes 3 --episodes-per-update 2"
         " --hidden-units 64 --learning-rate 0.0002 --baseline-learning-rate 0.001",
+        first_seed=103,
         episodes=10,
     ),
 }
@@ -164,9 +164,7 @@ def main() -> None:
     trials = {
         name: [
             lesson_trial(options.output / f"{name}_{seed}", recipe.lesson, recipe.flags, seed)
-            for seed in range(
-                recipe.first_seed, recipe.first_seed + (options.seeds or recipe.seeds)
-            )
+            for seed in range(recipe.first_seed, recipe.first_seed + (options.seeds or 3))
         ]
         for name, recipe in RECIPES.items()
         if name in options.only
