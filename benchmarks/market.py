@@ -13,12 +13,12 @@ from benchmarks.trials import execute_all, lesson_trial, parse_options, report
 FIRST_SEED = 100
 
 
-def write_planted_prices(path: Path, days: int = 1_500) -> None:
-    """Write a rising market in which each day repeats half of the day before, plus noise."""
+def write_planted_prices(path: Path, days: int = 1_500, share: float = 0.5) -> None:
+    """Write a rising market in which each day repeats a share of the day before, plus noise."""
     rng, change, close = np.random.default_rng(0), 0.0, 100.0
     lines = ["date,open,close"]
     for day in np.busday_offset(np.datetime64("2001-01-01"), np.arange(days)):
-        change = 0.5 * change + rng.normal(0.0002, 0.01)
+        change = share * change + rng.normal(0.0002, 0.01)
         opening = close * np.exp(rng.normal(0.0, 0.002))
         close = opening * np.exp(change)
         lines.append(f"{day},{opening:.4f},{close:.4f}")

@@ -36,7 +36,8 @@ def test_links_lead_somewhere(page):
 def test_each_table_row_is_one_line_with_every_column(page):
     for paragraph in page.read_text("utf-8").split("\n\n"):
         if paragraph.startswith("|"):
-            assert len({row.count("|") for row in paragraph.splitlines()}) == 1, paragraph
+            rows = paragraph.replace(r"\|", "").splitlines()  # an escaped bar is text
+            assert len({row.count("|") for row in rows}) == 1, paragraph
 
 
 def test_the_course_lists_every_lesson():

@@ -34,6 +34,13 @@ def test_housekeeping_is_the_same(name):
 
 
 @each_lesson
+def test_it_quietens_tensorflow_before_importing_it(name):
+    opening = re.split(r"(?m)^import (?:keras|tensorflow)", source(name))[0]
+    assert 'setdefault("TF_CPP_MIN_LOG_LEVEL", "3")' in opening
+    assert 'setdefault("TF_ENABLE_ONEDNN_OPTS", "0")' in opening  # only some CPUs would show this
+
+
+@each_lesson
 def test_it_imports_nothing_from_the_project(name):
     nodes = list(ast.walk(ast.parse(source(name))))
     modules = [a.name for n in nodes if isinstance(n, ast.Import) for a in n.names]
