@@ -84,10 +84,11 @@ def test_later_rows_change_neither_training_nor_the_choice_of_policy():
 
 
 def test_it_beats_buy_and_hold_on_a_planted_pattern(capsys):
-    write_planted_prices(Path("planted.csv"))
+    # The pattern is strong, so that luck cannot decide: an agent that finds it gains about 200.
+    write_planted_prices(Path("planted.csv"), share=0.8)
     train(TD3, PRICES="planted.csv", TOTAL_STEPS=5_000, EVAL_EVERY=1_000)
     figures = reported_figures(capsys.readouterr().out)
-    assert figures["agent gain"] > max(figures["buy and hold gain"], 0) + 20
+    assert figures["agent gain"] > max(figures["buy and hold gain"], 0) + 100
     assert Path("run/equity.png").exists()
 
 
