@@ -1,13 +1,14 @@
 """The equations of PPO, SAC, TD3 and ADER, against numbers worked out on paper."""
 
 import math
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 from pytest import approx
-from support import having, load, saved_policy, table, tensor, toy, train
+from support import having, load, ready, saved_policy, table, tensor, toy, train
 
 PPO, SAC, TD3, ADER = "ppo_continuous_cartpole", "sac_cheetah", "td3_stocks", "ader_hopper"
 HALF_LOG_2PI = 0.918939
@@ -43,9 +44,11 @@ def test_the_kl_penalty_and_its_weight():
 
 @pytest.mark.parametrize("kind", ["discrete", "box"])
 def test_the_kl_objective_learns_and_adapts(kind):
-    lesson = train(PPO, OBJECTIVE="kl", TOTAL_STEPS=2_500, **toy("ByBoth", kind=kind))
+    lesson = ready(PPO, OBJECTIVE="kl", TOTAL_STEPS=2_500, **toy("ByBoth", kind=kind))
+    adapt = lesson.adapted_weight = Mock(wraps=lesson.adapted_weight)
+    lesson.main([])
     assert table("evaluations")["mean_return"][-1] > 0.7
-    assert float(lesson.agent.kl_weight) != 1
+    assert len({call.args[0] for call in adapt.call_args_list}) > 1  # it may end where it began
 
 
 def test_the_distributions():
