@@ -189,7 +189,7 @@ def test_the_network_itself_improves_and_takes_the_title():
         for finished in next(games):
             Path("game").write_text(json.dumps(finished))
             agent.buffer.extend(lesson.read_game(game, Path("game")))
-        for _ in range(3 * (round_ > 10)):
+        for _ in range(6 * (round_ > 10)):
             agent.update(rng)
         if round_ % 20 == 19:
             lesson.arena(agent, rng)

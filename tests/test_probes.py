@@ -83,7 +83,7 @@ def all_probes(name, edit=None, **options):
 
 @pytest.mark.parametrize(("name", "kind"), [x for x in LESSONS_AND_KINDS if x[0] not in CORE])
 def test_all_probes_at_once(name, kind):
-    all_probes(name, kind=kind)
+    all_probes(name, kind=kind, reprieve=0.25 if "LSTM" in source(name) else 0)
 
 
 def test_offline_dqn_takes_pictures():
@@ -128,3 +128,9 @@ def test_planted_bug_is_caught(name, which, edit):
 def test_all_probes_at_once_catch_it_too(bug):
     with pytest.raises(AssertionError, match="wrong values"):
         all_probes("dqn_cartpole", BUGS[bug][1][0])
+
+
+def test_reprieves_do_not_hide_a_time_out_taken_for_an_end():
+    edit = "next_value, terminated, ended))", "next_value, ended, ended))"
+    with pytest.raises(AssertionError, match="wrong values"):
+        all_probes("a3c_pong", edit, reprieve=0.25)

@@ -130,12 +130,16 @@ class AllProbes(Toy):
 
     States 0 and 1 are Constant and ByObservation, 2 and 3 Delayed, 4 and 5 ByBoth, and 6 and 7
     CutOff and Endless. Like InPlace, it hands out one array again and again.
+
+    A network with a memory bootstraps from a second step, so it must sometimes get to play one.
+    `reprieve` is the chance that a time-out is put off. It changes no value.
     """
 
     VALUES = (1, -1, 0.5, 1, 1, 1, 1, 2)
 
-    def __init__(self, kind="discrete", pixels=False):
+    def __init__(self, kind="discrete", pixels=False, reprieve=0):
         super().__init__(kind, pixels)
+        self.reprieve = reprieve
         self.observation_space = PICTURES if pixels else spaces.Box(0, 1, (8,))
         self.array = self.observation_space.sample()
 
@@ -154,7 +158,8 @@ class AllProbes(Toy):
         state, move = self.state, float(self.move(action))
         self.state = {2: 3, 6: 7}.get(state, state)
         reward = [1, -1, 0, 1, -move, move, 0, 1][state]
-        return self.observe(), reward, state not in (2, 6, 7), state in (6, 7), {}
+        spared = self.reprieve and self.np_random.random() < self.reprieve
+        return self.observe(), reward, state not in (2, 6, 7), state in (6, 7) and not spared, {}
 
 
 class Awkward(Toy):
