@@ -33,7 +33,7 @@ ADJUSTED = {
     OFFLINE: {"CQL_WEIGHT": 0, "FRAME_STACK": 1},
     # These take one small step for each batch, so they need more batches or larger steps.
     "ppo_continuous_cartpole": {"TOTAL_STEPS": 6_000},
-    "trpo_pendulum": {"EPISODES_PER_UPDATE": 64, "CRITIC_UPDATES": 30, "TOTAL_STEPS": 4_000},
+    "trpo_pendulum": {"EPISODES_PER_UPDATE": 64, "CRITIC_UPDATES": 30, "TOTAL_STEPS": 7_000},
     "a2c_acrobot": {"ROLLOUT_STEPS": 2, "ACTOR_LEARNING_RATE": 0.01, "TOTAL_STEPS": 5_000},
     "dqn_pong": {"FRAME_STACK": 1, "N_STEP": 2, "TARGET_UPDATE_EVERY": 20, "LEARNING_RATE": 0.003},
     "a3c_pong": {"N_WORKERS": 1, "LEARNING_RATE": 0.002, "TOTAL_STEPS": 3_000},
