@@ -1,58 +1,70 @@
-"""Train both Pong lessons, and draw their curves. A run that is stopped goes on next time."""
+"""Train both Pong lessons, and draw their curves."""
 
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
-from pathlib import Path
+from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.trials import parse_options, report
+from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
+from benchmarks.try_this import FIRST_SEED
 from tools.compare import curve
-from tools.lessons import lesson_files
 from tools.runs import open_run
 
-GOALS = {"dqn": 10, "a3c": 0}
+
+class Case(NamedTuple):
+    lesson: str
+    flags: str
+    seeds: int
+    colour: str
 
 
-def final_return(name: str, output: Path, cores: str) -> str:
-    """Train, unless that has been done, and return the lesson's own test of its saved policy."""
-    final = output / name / "final.json"
-    if not final.exists():
-        command = ["taskset", "-c", cores, sys.executable, str(lesson_files()[f"{name}_pong"])]
-        subprocess.run([*command, "--run-dir", str(output / name)], check=True)
-    return f"{json.loads(final.read_text())['mean_return']:.2f}"
+STICKY = """--env-kwargs '{"repeat_action_probability": 0.25}'"""
+CASES = {
+    "dqn": Case("dqn_pong", "--total-steps 500000", 3, "C0"),
+    "dqn-sticky": Case("dqn_pong", STICKY, 1, "C2"),
+    "a3c": Case("a3c_pong", "", 1, "C1"),
+}
+
+
+def draw_and_describe(trial: Trial, axes: Axes, colour: str, label: str) -> dict[str, str]:
+    run = open_run(trial.run_dir)
+    steps, moving = curve(run, "step", False, 20)
+    axes.plot(steps, moving, color=colour, label=label)
+    final = json.loads((trial.run_dir / "final.json").read_text())
+    return {
+        "Run": trial.folder.name,
+        "Steps": f"{final['step']:,}",
+        "Curve passes 10 at": f"{steps[moving > 10][0]:,.0f}" if any(moving > 10) else "-",
+        "Curve at the end": f"{moving[-1]:.1f}",
+        "Saved policy (spread)": f"{final['mean_return']:.1f} ({final['std_return']:.1f})",
+        "Process, min": f"{trial.measured()['seconds'] / 60:.0f}",
+        "Peak MB": f"{trial.measured()['peak_mb']:,.0f}",
+    }
 
 
 def main() -> None:
-    options = parse_options(__doc__, "pong", list(GOALS))
-    options.output.mkdir(parents=True, exist_ok=True)
-    figure, rows = Figure(figsize=(8, 4), layout="constrained"), []
+    options = parse_options(__doc__, "pong", list(CASES))
+    trials = {
+        name: [
+            lesson_trial(options.output / f"{name}_{seed}", case.lesson, case.flags, seed)
+            for seed in range(FIRST_SEED, FIRST_SEED + (options.seeds or case.seeds))
+        ]
+        for name, case in CASES.items()
+        if name in options.only
+    }
+    execute_all([trial for group in trials.values() for trial in group], options.cores)
+    figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    for name in options.only:
-        final = final_return(name, options.output, options.cores[0])
-        run = open_run(options.output / name)
-        (steps, moving), seconds = curve(run, "step", False, 20), run.table("episodes")["seconds"]
-        axes.plot(steps, moving, label=run.lesson)
-        above = moving > GOALS[name]
-        first = (
-            f"{steps[above][0]:,.0f} steps, {seconds[above][0] / 60:.0f} min" if any(above) else "-"
-        )
-        rows.append(
-            {
-                "Lesson": run.lesson,
-                "Goal": GOALS[name],
-                "Curve passes it at": first,
-                "Curve at the end": f"{moving[-1]:.1f}",
-                "Whole run": f"{steps[-1]:,.0f} steps, {seconds[-1] / 60:.0f} min",
-                "Steps a second": f"{steps[-1] / seconds[-1]:.0f}",
-                "Saved policy": final,
-            }
-        )
+    rows = [
+        draw_and_describe(trial, axes, CASES[name].colour, name if trial is group[0] else "")
+        for name, group in trials.items()
+        for trial in group
+    ]
     axes.set(xlabel="steps of four frames", ylabel="score (moving average of 20 games)")
-    axes.set(title="Pong, without sticky actions", ylim=(-22, 22))
+    axes.set(title="Pong", ylim=(-22, 22))
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(options.output / "pong.png", dpi=110)
