@@ -107,30 +107,33 @@ GAME: str = "connect_four"  # or tic_tac_toe, chess, othello: OpenSpiel's two-pl
 ROLE: str = "all"  # all, or just one of trainer, self-play and play
 MAX_EPISODE_STEPS: int = 200  # a game of this many moves is called a draw
 SEED: int = 0  # sets the first weights and the opponent; self-play differs in every process
-TOTAL_STEPS: int = 160_000  # train until at least this many positions have been taken in
+TOTAL_STEPS: int = 1_000_000  # train until at least this many positions have been taken in
 
-SIMULATIONS: int = 40  # looks ahead for each move of self-play; more gives better, fewer games
+SIMULATIONS: int = 16  # looks ahead for each move of self-play; more gives better, fewer games
 C_PUCT: float = 1.25  # the search's curiosity; more tries more moves, and looks less deep
-NOISE_SHARE: float = 0.25  # the share of noise in the root's priors; more explores more
+CANDIDATES: int = 4  # moves that self-play weighs up; 0 searches as the AlphaZero papers do
+Q_WEIGHT: float = 5.0  # how far the search's findings overrule the hunch; more trusts them more
+NOISE_SHARE: float = 0.25  # with 0 candidates: the noise in the root's priors; more explores more
 TEMPERATURE: float = 1.0  # how freely self-play picks among the searched moves; 0 takes the top
-TEMPERATURE_MOVES: int = 8  # from this move on, it always takes the top; later is more varied
-RANDOM_MOVES: int = 6  # a game opens with up to this many random moves; more sees odder positions
+TEMPERATURE_MOVES: int = 30  # from this move on, it always takes the top; later is more varied
+RANDOM_MOVES: int = 24  # a game opens with up to this many random moves; more sees odder positions
 N_WORKERS: int = 2  # self-play processes; more is faster, up to one for each core
-N_GAMES: int = 64  # games that each process plays side by side; more makes each move cheaper
+N_GAMES: int = 128  # games that each process plays side by side; more makes each move cheaper
 
 GAMMA: float = 1.0  # discounts outcomes as targets; below 1, a distant win counts for less
-SEARCH_SHARE: float = 0.5  # the search's share of the value's target; 0 is the outcome alone
-FILTERS: int = 32  # the patterns in the first convolution; more sees more, and runs slower
-HIDDEN_UNITS: int = 128  # the width of the dense layer; wider can learn more, and runs slower
-BUFFER_SIZE: int = 40_000  # positions remembered; more is steadier, and keeps weak play for longer
-BATCH_SIZE: int = 128  # positions in one update; more is steadier and slower
-STEPS_PER_UPDATE: int = 32  # new positions for each update; more means less learning per game
-PASSES: int = 2  # gradient steps on each batch, at most; more gets more out of it
+SEARCH_SHARE: float = 0.75  # the search's share of the value's target; 0 is the outcome alone
+FILTERS: int = 32  # sets the width of the convolutions; more sees more, and runs slower
+HIDDEN_UNITS: int = 128  # the width of the dense layers; wider can learn more, and runs slower
+BUFFER_SIZE: int = 200_000  # positions remembered; more is steadier, and keeps weak play longer
+BATCH_SIZE: int = 256  # positions in one update; more is steadier and slower
+STEPS_PER_UPDATE: int = 64  # new positions for each update; more means less learning per game
+PASSES: int = 1  # gradient steps on each batch, at most; more gets more out of it
 LEARNING_RATE: float = 0.0003  # the step size, before its multiplier; higher is bolder at first
 KL_TARGET: float = 0.004  # how far each update should move the policy; higher is bolder
-WEIGHT_DECAY: float = 0.0001  # the charge on large weights; more learns less by heart
+SETTLING_SHARE: float = 0.5  # the last share of the run, in which steps shrink; 0 keeps them bold
+WEIGHT_DECAY: float = 0.00003  # the charge on large weights; more learns less by heart
 
-ARENA_EVERY: int = 4_000  # positions between matches for the title; fewer spreads news sooner
+ARENA_EVERY: int = 10_000  # positions between matches for the title; fewer spreads news sooner
 ARENA_GAMES: int = 100  # games in such a match; more is fairer and slower
 ARENA_SIMULATIONS: int = 4  # looks ahead for each move there; few, so that the networks decide
 PLAY_SIMULATIONS: int = 200  # looks ahead for each move against the fixed opponent, or you
@@ -138,7 +141,7 @@ OPPONENT_ROLLOUTS: int = 1_000  # the fixed opponent's simulations; more is stro
 FINAL_GAMES: int = 100  # games against it at the end; more gives a surer score
 YOU_START: bool = True  # with --role play: you make the first move
 
-EVAL_EVERY: int = 32_000  # positions between evaluations
+EVAL_EVERY: int = 200_000  # positions between evaluations
 EVAL_EPISODES: int = 20  # games in an evaluation; more draws a surer curve, 0 turns them off
 STOP_AT_RETURN: float | None = None  # stop once an evaluation reaches this
 RUN_DIR: str = ""  # where results go (default: a new folder in runs/); an existing run goes on
@@ -199,22 +202,35 @@ def outcome(position: Position, player: int) -> float:
 
 def planes(positions: list[Position]) -> np.ndarray:
     """Return what the network sees, as float32 (batch, rows, columns, planes)."""
+    from open_spiel.python.observation import make_observation
+
+    game = positions[0].get_game()
+    camera = make_observation(game)  # writes into NumPy, which is quicker than asking for lists
+    seen = np.empty((len(positions), camera.tensor.size), np.float32)
+    for row, position in zip(seen, positions, strict=True):
+        camera.set_from(position, position.current_player())
+        row[:] = camera.tensor
     # OpenSpiel gives (planes, rows, columns), or fewer dimensions for a game with no flat board.
-    shape = [1, 1, *positions[0].get_game().observation_tensor_shape()][-3:]
-    seen = np.array([p.observation_tensor() for p in positions], np.float32).reshape(-1, *shape)
+    seen = seen.reshape(-1, *[1, 1, *game.observation_tensor_shape()][-3:])
     movers = np.array([p.current_player() for p in positions], np.float32).reshape(-1, 1, 1, 1)
     if order := COUNTER_PLANES.get(GAME):
         seen = np.where(movers, seen[:, order[::-1]], seen[:, order])
     turn = np.broadcast_to(movers, seen[:, :1].shape)  # all zeros for player 0, and ones for 1
-    return np.concatenate([seen, turn], axis=1).transpose(0, 2, 3, 1)
+    return np.concatenate([seen, turn], axis=1).transpose(0, 2, 3, 1).copy()
+
+
+def can_win_at_once(position: Position) -> bool:
+    following, mover = map(position.child, position.legal_actions()), position.current_player()
+    return any(p.is_terminal() and outcome(p, mover) > 0 for p in following)
 
 
 def random_opening(game: Any, rng: np.random.Generator) -> Position:
-    """Return a position that is a few random moves into a game."""
+    """Return a position some random moves into a game, with something left to search."""
     position = game.new_initial_state()
-    for _ in range(rng.integers(RANDOM_MOVES + 1)):
+    most = min(game.max_game_length(), MAX_EPISODE_STEPS) * 2 // 3  # for a game that is short
+    for _ in range(rng.integers(min(RANDOM_MOVES, most) + 1)):
         following = position.child(rng.choice(position.legal_actions()))
-        if not is_over(following):  # there must be something left to search
+        if not (is_over(following) or can_win_at_once(following)):
             position = following
     return position
 
@@ -249,8 +265,11 @@ if IN_NOTEBOOK:
 # probability P for each. Its value v, from −1 to 1, is a verdict on the position for the player to
 # move. Illegal moves are **masked**: their logits are left out of the softmax.
 #
-# The papers' network has dozens of layers. Ours starts with 4 × 4 patterns, just large enough for a
-# line of four. The saved policy maps `planes` to [logits, v]: (batch, moves) and (batch, 1).
+# The papers' network has dozens of layers. Ours looks at the board through every 4 × 4 window, just
+# large enough for a line of four, and boils each view down to a few numbers. Dense layers then put
+# the views together. The last two add a correction to x, rather than replace it, which makes a deep
+# network as easy to train as a shallow one. The saved policy maps `planes` to [logits, v]:
+# (batch, moves) and (batch, 1).
 #
 # The search will keep each position in a `Node`, with its legal `moves`. A `Judge` is how it puts
 # its questions to a network.
@@ -259,11 +278,16 @@ if IN_NOTEBOOK:
 # %%
 def build_network(game: Any) -> keras.Model:
     board = keras.Input(planes([game.new_initial_state()]).shape[1:])
-    x = keras.layers.Conv2D(FILTERS, 4, padding="same", activation="relu")(board)
-    x = keras.layers.Conv2D(FILTERS // 2, 3, padding="same", activation="relu")(x)
+    window = [min(4, side) for side in board.shape[1:3]]
+    x = keras.layers.Conv2D(8 * FILTERS, window, activation="relu")(board)  # (3, 4, 256)
+    x = keras.layers.Conv2D(2 * FILTERS, 1, activation="relu")(x)  # (3, 4, 64)
     x = keras.layers.Dense(HIDDEN_UNITS, activation="relu")(keras.layers.Flatten()(x))
-    logits = keras.layers.Dense(game.num_distinct_actions())(x)
-    return keras.Model(board, [logits, keras.layers.Dense(1, activation="tanh")(x)])
+    for _ in range(2):
+        tidy = keras.layers.LayerNormalization()(x)  # at a mean of 0 and a spread of 1
+        x = keras.layers.Add()([x, keras.layers.Dense(HIDDEN_UNITS, activation="relu")(tidy)])
+    logits = keras.layers.Dense(game.num_distinct_actions(), kernel_initializer="zeros")(x)
+    value = keras.layers.Dense(1, "tanh", kernel_initializer="zeros")(x)  # no opinions at first
+    return keras.Model(board, [logits, value])
 
 
 class Judge:
@@ -342,8 +366,7 @@ class Node:
         self.proven: dict[int, float] = {}  # the true worth of the moves that have a proof
 
     def can_win_at_once(self) -> bool:
-        following = map(self.position.child, self.moves)
-        return any(p.is_terminal() and outcome(p, self.player) > 0 for p in following)
+        return bool(self.moves) and can_win_at_once(self.position)
 
     def most_promising(self) -> int:
         """Return the place of the move with the highest score."""
@@ -378,11 +401,11 @@ class Node:
 
 
 # %% exercise="back_up"
-def descend_tree(node: Node) -> tuple[list[tuple[Node, int]], Node]:
+def descend_tree(node: Node, first: int | None = None) -> tuple[list[tuple[Node, int]], Node]:
     """Return the choices on the way down, and the new or proven position at the bottom."""
-    path = []
+    path: list[tuple[Node, int]] = []
     while node.priors and node.proof is None:
-        i = node.most_promising()
+        i = node.most_promising() if path or first is None else first  # a caller may pick the first
         path.append((node, i))
         if i not in node.children:
             child = node.children[i] = Node(node.position.child(node.moves[i]))
@@ -421,12 +444,26 @@ def back_up_proof(path: list[tuple[Node, int]], proof: float, player: int) -> No
 # A call into TensorFlow costs more than the arithmetic for one position. So we search many
 # games side by side, and gather one new position from each tree for every call.
 #
-# In self-play, a move that the network has written off would never be looked at again. So there we
+# In self-play, a move that the network has written off would never be looked at again. The papers
 # mix random **root noise** into the root's priors. It comes from a Dirichlet distribution, which
 # gives random shares that sum to 1; the more legal moves there are, the more of it lands on a few.
 
 
 # %%
+def simulate(judge: Judge, descents: list[tuple[list[tuple[Node, int]], Node]]) -> None:
+    """Finish one simulation in each tree: judge the position at the bottom, and back that up."""
+    paths, leaves = [], []
+    for path, leaf in descents:
+        if leaf.proof is not None:
+            back_up_proof(path, leaf.proof, leaf.player)
+        else:
+            paths.append(path)
+            leaves.append(leaf)
+    values = judge(leaves) if leaves else []  # the one call for all the trees
+    for path, leaf, value in zip(paths, leaves, values, strict=True):
+        back_up(path, value, leaf.player)
+
+
 def search(
     judge: Judge, positions: list[Position], simulations: int, noise: Any = None
 ) -> list[Node]:
@@ -439,16 +476,7 @@ def search(
             mixed = (1 - NOISE_SHARE) * np.array(root.priors) + NOISE_SHARE * shares
             root.priors = mixed.tolist()
     for _ in range(simulations):
-        paths, leaves = [], []
-        for path, leaf in map(descend_tree, roots):
-            if leaf.proof is not None:
-                back_up_proof(path, leaf.proof, leaf.player)
-            else:
-                paths.append(path)
-                leaves.append(leaf)
-        values = judge(leaves) if leaves else []  # the one call for all the trees
-        for path, leaf, value in zip(paths, leaves, values, strict=True):
-            back_up(path, value, leaf.player)
+        simulate(judge, [descend_tree(root) for root in roots])
     return roots
 
 
@@ -477,16 +505,99 @@ if IN_NOTEBOOK:
 
 
 # %% [markdown]
+# ## Making the most of sixteen simulations
+#
+# Self-play needs many games, so each move gets only a few simulations. Then visit counts are a poor
+# thing to learn from. PUCT spends most of them on the move that the network already likes, and the
+# counts do little more than repeat the hunch. **Gumbel search** (Danihelka et al., "Policy
+# improvement by planning with Gumbel", 2022) changes the root in two ways. Below it, PUCT goes on.
+#
+# **The answer comes from Q.** The improved policy is the hunch, tilted towards what was found:
+#
+#     π = softmax(log P + Q_WEIGHT · Q)
+#
+# With a weight of 5, a move that is better by 0.2 gains a factor of e, however few visits it had. A
+# move that was not tried takes the average Q of those that were, so it neither gains nor loses.
+#
+# **The simulations go to a knockout.** Add a random number g from the Gumbel distribution to each
+# log P. The largest sum is then a fair draw from P, and the four largest are four different draws.
+# These `CANDIDATES` share the first round's simulations equally. The better half, by g + log π,
+# share the next round's, and so on. This is **sequential halving**:
+#
+#     4 candidates, 2 visits each ──► 2 candidates, 4 more each ──► the move
+#
+# The same g counts in every round, so the winner is nearly a draw from π, and exploring needs no
+# other noise. `TEMPERATURE` scales g: at 0, the top move always wins. (It is not SAC's
+# temperature.) We simplify the paper, whose weight on Q grows with the visits.
+
+
+# %%
+def improved_logits(root: Node) -> np.ndarray:
+    """Return log π, but for a constant. A move that is proven to be worse gets −∞."""
+    p, q, tried = np.array(root.priors) + 1e-12, np.array(root.means), np.array(root.visits) > 0
+    if tried.any():
+        q[~tried] = p[tried] @ q[tried] / p[tried].sum()
+    worth = [root.proven.get(i, 0.0) for i in range(len(p))]
+    return np.where(np.equal(worth, max(worth)), np.log(p) + Q_WEIGHT * q, -np.inf)
+
+
+def ranking(root: Node, g: np.ndarray | float) -> list[int]:
+    """Return the moves' places, best first. Those that were tried come before the others."""
+    scores = (g + improved_logits(root)).tolist()
+    keys = [(s > -math.inf, n > 0, s) for s, n in zip(scores, root.visits, strict=True)]
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=True)
+
+
+def gumbel_search(
+    judge: Judge, positions: list[Position], simulations: int, rng: np.random.Generator
+) -> list[tuple[Node, int]]:
+    """Return a searched root for each position, and the move that won its knockout."""
+    roots = search(judge, positions, 0)
+    heat = [TEMPERATURE * (position.move_number() < TEMPERATURE_MOVES) for position in positions]
+    draws = [rng.gumbel(0, t, len(root.moves)) for root, t in zip(roots, heat, strict=True)]
+    rounds = max(1, math.ceil(math.log2(CANDIDATES)))
+    for number, turns in enumerate(np.array_split(range(simulations), rounds)):
+        left, rankings = math.ceil(CANDIDATES / 2**number), list(map(ranking, roots, draws))
+        for _ in turns:
+            descents = []
+            for root, ranked in zip(roots, rankings, strict=True):
+                if root.proof is None:  # a candidate that is proven makes way for the next
+                    candidates = [i for i in ranked if i not in root.proven][:left]
+                    least_tried = min(candidates, key=root.visits.__getitem__)
+                    descents.append(descend_tree(root, least_tried))
+            simulate(judge, descents)
+    return [(root, root.moves[ranking(root, g)[0]]) for root, g in zip(roots, draws, strict=True)]
+
+
+def improved_policy(root: Node) -> np.ndarray:
+    logits = improved_logits(root)
+    weights = np.exp(logits - logits.max())
+    return np.asarray(weights / weights.sum())
+
+
+# %% [markdown]
+# Suppose that the hunch favours the first move, and that a few visits have found the second to be
+# better. The visits still point to the first. π does not.
+
+# %%
+if IN_NOTEBOOK:
+    doubted = Node(early)
+    doubted.priors, doubted.visits, doubted.means = [0.7, 0.2, 0.1], [10, 5, 1], [0.0, 0.4, -0.2]
+    print("the hunch ", np.array(doubted.priors))
+    print("the visits", (np.array(doubted.visits) / 16).round(2))
+    print("π         ", improved_policy(doubted).round(2))
+
+
+# %% [markdown]
 # ## The first role: self-play
 #
-# The best network plays both sides. Early in a game it draws its move in proportion to
-# N^(1 / `TEMPERATURE`), so that games differ, and later it takes the most visited. (This is not
-# SAC's temperature. At 1 it gives the visits' own shares, and near 0 the top move.) Unlike the
-# papers, we also open with a few random moves. A good player never meets the positions that a bad
-# opponent leads it into, and with so few games it would not learn them otherwise.
+# The best network plays both sides. With `CANDIDATES = 0` it does so in the AlphaZero papers' way:
+# PUCT with root noise, and a move drawn in proportion to N^(1 / `TEMPERATURE`). Unlike the papers,
+# we open with random moves. A good player never meets the positions that a bad opponent leads it
+# into, and with so few games it would not learn them otherwise.
 #
-# A finished game leaves a **record**: all its moves, and for each one that was searched, the visits
-# and the best move's Q. That is all that there is to learn from.
+# A finished game leaves a **record**: all its moves, and for each one that was searched, the
+# visits, π and the best move's Q. That is all that there is to learn from.
 
 
 # %%
@@ -499,8 +610,10 @@ def pick_move(root: Node, rng: np.random.Generator) -> int:
 
 
 def _findings(root: Node) -> dict[str, Any]:
-    _, q = root.choice()
-    return {"visits": root.counts(), "q": round(q, 3)}
+    if not CANDIDATES:
+        return {"visits": root.counts(), "q": round(root.choice()[1], 3)}
+    q, pi = root.means[ranking(root, 0.0)[0]], improved_policy(root)
+    return {"visits": root.counts(), "q": round(q, 3), "pi": pi.round(6).tolist()}
 
 
 def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[list[dict[str, Any]]]:
@@ -509,9 +622,13 @@ def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[lis
     searches: list[list[Any]] = [[] for _ in positions]  # none for the random moves
     while True:
         finished = []
-        for i, root in enumerate(search(judge, positions, SIMULATIONS, rng)):
+        if CANDIDATES:
+            choices = gumbel_search(judge, positions, SIMULATIONS, rng)
+        else:
+            choices = [(r, pick_move(r, rng)) for r in search(judge, positions, SIMULATIONS, rng)]
+        for i, (root, move) in enumerate(choices):
             searches[i].append(_findings(root))
-            positions[i] = root.position.child(pick_move(root, rng))
+            positions[i] = root.position.child(move)
             if is_over(positions[i]):  # a new game takes its place, so every batch is full
                 record = {"moves": positions[i].history(), "searches": searches[i]}
                 finished.append({"format": 1, "game": GAME, **record})
@@ -523,10 +640,11 @@ def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[lis
 # ## The second role: the trainer
 #
 # The trainer is this lesson's learner. It replays each record, and keeps the latest positions in
-# a buffer. Each comes with two targets. The shares of the search's visits are the policy π that we
-# wish P had been. (We follow the papers' letters: the network's own policy, π until now, is P here,
-# and its value is a small v.) The value's target y is, in the papers, the outcome z for the player
-# who was to move. Draws count like any other game: z = 0 is something to learn too.
+# a buffer. Each comes with two targets. The search's answer is the policy π that we wish P had
+# been; in the papers' way, that is the visits' shares. (We follow their letters: the network's own
+# policy, π in other lessons, is P here, and its value is a small v.) The value's target y is, in
+# the papers, the outcome z for the player who was to move. Draws count like any other game: z = 0
+# is something to learn too.
 #
 #     loss = mean((v − y)²) − mean(Σ π · log P) + WEIGHT_DECAY · Σ weights²
 #
@@ -534,9 +652,9 @@ def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[lis
 # search.
 #
 # The papers had millions of games. With thousands, we must make more of each. An outcome is a noisy
-# verdict on a position twenty moves before it, so our y is the mean of z and the search's Q for its
-# best move (`SEARCH_SHARE`). And in Connect Four, a position seen in a mirror is just as good an
-# example, so we flip half of each batch.
+# verdict on a position twenty moves before it, so our y is mostly the search's Q for its best move
+# (`SEARCH_SHARE`), and only partly z. And in Connect Four, a position seen in a mirror is just as
+# good an example, so we flip half of each batch.
 
 
 # %%
@@ -552,11 +670,11 @@ def examples_from(game: Any, record: dict[str, Any]) -> list[Example]:
     positions = positions[-len(record["searches"]) :]  # without the random opening
     examples = []
     for position, seen, found in zip(positions, planes(positions), record["searches"], strict=True):
-        visits = np.array(found["visits"], float)
+        pi = np.array(found.get("pi", found["visits"]), float)
         moves_left = last.move_number() - position.move_number() - 1
         z = GAMMA**moves_left * outcome(last, position.current_player())  # for whoever is to move
         y = z + SEARCH_SHARE * (found["q"] - z)
-        examples.append((seen, position.legal_actions(), visits / visits.sum(), y))
+        examples.append((seen, position.legal_actions(), pi / pi.sum(), y))
     return examples
 
 
@@ -594,10 +712,13 @@ if IN_NOTEBOOK:
 # %% [markdown]
 # ### A learning rate that steers itself
 #
-# An update takes a few passes over one batch, like PPO's epochs. As there, we watch the KL
-# divergence between the policy before and after. Beyond four times `KL_TARGET`, the passes stop
-# early. Afterwards the learning rate's multiplier goes down if the policy moved too far, and up if
-# it hardly moved.
+# As in PPO, we watch the KL divergence between the policy before an update and after it. The
+# learning rate's multiplier goes down if the policy moved too far, and up if it hardly moved. An
+# update may take several `PASSES` over its batch, which stop early beyond four times `KL_TARGET`.
+#
+# Large steps learn quickly, but each batch's noise keeps jostling the weights. So in the last part
+# of the run we ask for ever smaller steps, and the network settles. The KL grows with the square of
+# a step, so steps of half the **pace** are steered towards a quarter of the target.
 #
 # To judge the value we log the **explained variance**, 1 − var(y − v) / var(y). It is 1 if v
 # matches every target, and 0 if it does no better than a constant.
@@ -628,9 +749,9 @@ def explained_variance(values: np.ndarray, targets: np.ndarray) -> float:
 class Learner:
     """The network that learns, the best so far, the buffer, and the update rule."""
 
-    def __init__(self, game: Any) -> None:
+    def __init__(self, game: Any, build: Callable[[Any], keras.Model] | None = None) -> None:
         keras.utils.set_random_seed(SEED)
-        self.game, self.network = game, build_network(game)
+        self.game, self.network = game, (build or build_network)(game)
         self.policy = keras.models.clone_model(self.network)  # the best so far
         self.policy.set_weights(self.network.get_weights())
         self.optimizer = keras.optimizers.Adam(LEARNING_RATE)  # it also stores the rate in use
@@ -662,7 +783,7 @@ class Learner:
         self.optimizer.apply(tape.gradient(total, weights), weights)
         return log_p, values, value_loss, policy_loss
 
-    def update(self, rng: np.random.Generator) -> dict[str, Any]:
+    def update(self, rng: np.random.Generator, pace: float = 1.0) -> dict[str, Any]:
         """Take up to PASSES steps on one batch, and steer the learning rate."""
         examples = [self.buffer[i] for i in rng.integers(len(self.buffer), size=BATCH_SIZE)]
         batch = make_batch(examples, self.game.num_distinct_actions())
@@ -674,7 +795,8 @@ class Learner:
             if kl > 4 * KL_TARGET or passes == PASSES:
                 break
             self.compiled_step(batch)
-        multiplier = adapted_multiplier(float(self.optimizer.learning_rate) / LEARNING_RATE, kl)
+        multiplier = float(self.optimizer.learning_rate) / LEARNING_RATE
+        multiplier = adapted_multiplier(multiplier, kl / pace**2)
         self.optimizer.learning_rate.assign(LEARNING_RATE * multiplier)
         return {
             "value_loss": float(value_loss),
@@ -828,6 +950,12 @@ def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
 
 
 # %%
+def pace_at(step: int) -> float:
+    """Return 1 until the run's last SETTLING_SHARE, and then fall in a straight line."""
+    left = 1 - step / TOTAL_STEPS
+    return min(max(left / SETTLING_SHARE, 0.01), 1.0) if SETTLING_SHARE else 1.0
+
+
 def learn_from(examples: list[Example], agent: Learner, run: Run) -> None:
     """Count one game, make the updates that it pays for, and hold a match if one is due."""
     before, run.step = run.step, run.step + len(examples)
@@ -836,7 +964,7 @@ def learn_from(examples: list[Example], agent: Learner, run: Run) -> None:
     run.log(game_length=len(examples))
     if len(agent.buffer) >= min(4 * BATCH_SIZE, BUFFER_SIZE):  # fewer would be learned by heart
         for _ in range(run.step // STEPS_PER_UPDATE - before // STEPS_PER_UPDATE):
-            run.log(**agent.update(run.rng))
+            run.log(**agent.update(run.rng, pace_at(run.step)))
     if run.step // ARENA_EVERY > before // ARENA_EVERY or run.step >= TOTAL_STEPS:
         share = arena(agent, run.rng)
         agent.ratings.append([run.step, agent.ratings[-1][1] + agent.gain])
@@ -968,10 +1096,10 @@ def require_memory(size: int, cure: str = "Lower --buffer-size.") -> None:
 def check_settings() -> None:
     """Refuse values that make no sense."""
     _check_common_settings(constants())
-    require_between(0, 1, "NOISE_SHARE", "SEARCH_SHARE", "WEIGHT_DECAY")
+    require_between(0, 1, "NOISE_SHARE", "SEARCH_SHARE", "SETTLING_SHARE", "WEIGHT_DECAY")
     require_between(1e-9, 1, "LEARNING_RATE", "KL_TARGET")
     require_between(0, 10_000, "C_PUCT", "TEMPERATURE", "TEMPERATURE_MOVES")
-    require_between(0, MAX_EPISODE_STEPS - 1, "RANDOM_MOVES")
+    require_between(0, 10**6, "RANDOM_MOVES", "CANDIDATES", "Q_WEIGHT")
     require_between(1, 10**6, "SIMULATIONS")
     require_between(0, 10**6, "ARENA_SIMULATIONS", "PLAY_SIMULATIONS")
     require_between(2, 10**6, "OPPONENT_ROLLOUTS", "ARENA_GAMES")
@@ -989,8 +1117,8 @@ def _check_sizes(game: Any) -> None:
     board = planes([game.new_initial_state()])[0]
     squares, choices = board[..., 0].size, game.num_distinct_actions()
     require_memory(min(BUFFER_SIZE, TOTAL_STEPS) * (board.nbytes + 400))
-    batch = BATCH_SIZE * 16 * (squares * FILTERS + choices)
-    weights = 30 * (5 * FILTERS**2 + (squares * FILTERS // 2 + choices) * HIDDEN_UNITS)
+    batch = BATCH_SIZE * 16 * (3 * squares * FILTERS + choices)
+    weights = 30 * (16 * FILTERS**2 + (squares * FILTERS + choices + HIDDEN_UNITS) * HIDDEN_UNITS)
     require_memory(batch + weights, "Lower --batch-size, --filters or --hidden-units.")
     node = 1_000  # each simulation adds one to each game's tree
     if ROLE == "all":
@@ -1440,6 +1568,8 @@ class Run(_Training):
             task="GAME",
         )
         super().__init__(policy, saved, env_spec, about)
+        if _predates("CANDIDATES", RUN_DIR, LESSON):  # so that it is still known for an old run
+            del self.settings["constants"]["CANDIDATES"]
 
     def _restore(self, file: Any) -> None:
         super()._restore({"ratings/0": np.frombuffer(b"[]", np.uint8), **file})  # old runs lack it
@@ -1450,6 +1580,38 @@ class Run(_Training):
         axes.plot(*np.reshape(self.saved.get("ratings", []), (-1, 2)).T, color="green")
         axes.set_ylabel("Elo rating among its earlier selves", color="green")
         plt.savefig(path, dpi=120)
+
+
+# %% shared="predates"
+def _predates(constant: str, run_dir: str, lesson: str) -> bool:
+    """Say whether a folder holds a run that began before the lesson had this constant."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # `Run` reports damage
+        old = json.loads(Path(run_dir, "settings.json").expanduser().read_text("utf-8"))
+        return bool(run_dir) and old["lesson"] == lesson and constant not in old["constants"]
+    return False
+
+
+# %%
+# Let a run from before Gumbel search go on as it began.
+_DEFAULTS, _BEFORE_GUMBEL = constants(), {"CANDIDATES": 0, "SETTLING_SHARE": 0.0}
+
+
+def _take_on_old_constants(folder: Path) -> None:
+    """Its defaults were not today's, so whatever has been left alone takes the run's own value."""
+    theirs = json.loads((folder / "settings.json").read_text("utf-8"))["constants"] | _BEFORE_GUMBEL
+    for name, value in constants().items():
+        if name in theirs and name not in MAY_CHANGE_ON_RESUME and value == _DEFAULTS[name]:
+            globals()[name] = convert(name, theirs[name])
+    print("This run began before Gumbel search. It goes on with its own network and constants.")
+
+
+def _old_network(game: Any) -> keras.Model:
+    board = keras.Input(planes([game.new_initial_state()]).shape[1:])
+    x = keras.layers.Conv2D(FILTERS, 4, padding="same", activation="relu")(board)
+    x = keras.layers.Conv2D(FILTERS // 2, 3, padding="same", activation="relu")(x)
+    x = keras.layers.Dense(HIDDEN_UNITS, activation="relu")(keras.layers.Flatten()(x))
+    logits = keras.layers.Dense(game.num_distinct_actions())(x)
+    return keras.Model(board, [logits, keras.layers.Dense(1, activation="tanh")(x)])
 
 
 # %%
@@ -1489,9 +1651,9 @@ def read_game(game: Any, path: Path) -> list[Example]:
     searched = len(record["searches"])
     require(is_over(position) and 0 < searched <= len(choices), "it is not a finished game")
     for count, found in zip(choices[-searched:], record["searches"], strict=True):
-        visits = np.array(found["visits"], float)
-        sound = visits.shape == (count,) and visits.min() >= 0 and 0 < visits.sum() < 1e12
-        require(sound and -1 <= found["q"] <= 1, "its searches do not fit its moves")
+        for weights in found["visits"], found.get("pi", found["visits"]):
+            sound = len(weights) == count and min(weights) >= 0 and 0 < sum(weights) < 1e12
+            require(sound and -1 <= found["q"] <= 1, "its searches do not fit its moves")
     return examples_from(game, record)
 
 
@@ -1532,8 +1694,9 @@ def join_run(folder: Path, *keep: str) -> keras.Model:
     try:
         settings = json.loads((folder / "settings.json").read_text("utf-8"))
         require(settings["lesson"] == LESSON, "another lesson made it")
-        theirs = (set(settings["constants"]) & set(constants())) - MAY_CHANGE_ON_RESUME - {*keep}
-        globals().update({name: convert(name, settings["constants"][name]) for name in theirs})
+        stored = _BEFORE_GUMBEL | settings["constants"]
+        theirs = (set(stored) & set(constants())) - MAY_CHANGE_ON_RESUME - {*keep}
+        globals().update({name: convert(name, stored[name]) for name in theirs})
         return best_network(folder)
     except Exception as error:
         raise Stop(f"No network in {folder}. Start the trainer there first. ({error})") from None
@@ -1572,6 +1735,7 @@ def be_self_player(folder: Path, told_to_stop: Callable[[], bool] = lambda: Fals
 def self_play_process(folder: Path, games: int) -> None:
     _settle_as_child()
     _leave_the_gpu()
+    gc.set_threshold(50_000)  # a search makes many objects, and none needs the collector
     globals().update(N_GAMES=games)
     be_self_player(folder)
 
@@ -1644,7 +1808,7 @@ class Agent(Learner):
 
     def __init__(self, game: Any) -> None:
         _check_sizes(game)
-        super().__init__(game)
+        super().__init__(game, _old_network if _predates("CANDIDATES", RUN_DIR, LESSON) else None)
         self.taken_in: list[str] = []
         self.saved["used"] = self.taken_in
         self.used = Notes(self.taken_in)  # the same list, for programs that import this lesson
@@ -1694,7 +1858,7 @@ def train(agent: Agent, run: Run) -> None:
         while run.keep_going():
             players = [kept_running(player, run, cleanup) for player in players]
             if not waiting:
-                time.sleep(0.2)
+                time.sleep(0.2 + min(len(seen) / 50_000, 2))  # a full folder is slow to list
                 new = set(os.listdir(games)) - seen
                 waiting += sorted(name for name in new if not name.startswith("."))
                 seen.update(waiting)
@@ -1808,6 +1972,8 @@ def lesson() -> None:
         except (KeyboardInterrupt, EOFError) as reason:
             raise Stop("\nStopped.", 130 if isinstance(reason, KeyboardInterrupt) else 0) from None
         return
+    if _predates("CANDIDATES", RUN_DIR, LESSON):
+        _take_on_old_constants(folder)
     agent = Agent(load_game())
     run = Run(agent.policy, agent.saved)
     with run.training():

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
+from benchmarks.solved_positions import STAGES, Solved, solved_positions
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
 from benchmarks.try_this import FIRST_SEED
 from tools.runs import open_run
@@ -20,6 +23,7 @@ CHESS = (
 )
 FLAGS = {"untrained": "--total-steps 1 --n-games 1 --n-workers 1 --eval-episodes 1"}
 FLAGS |= {"connect_four": "", "tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
+SEEDS = {"connect_four": 2}
 
 
 def lost_lines(lesson: Any, network: Any) -> tuple[int, int]:
@@ -39,6 +43,31 @@ def lost_lines(lesson: Any, network: Any) -> tuple[int, int]:
             lost, lines = lost + results.count(-1), lines + len(results)
             positions = [p for p in following if not p.is_terminal()]
     return lost, lines
+
+
+def blunders(lesson: Any, network: Any, solved: list[Solved], simulations: int) -> dict[str, str]:
+    """Return the shares of moves that throw away a win or a draw."""
+    game, player = lesson.load_game(), lesson.searcher(lesson.Judge(network), simulations)
+    positions = [reduce(lambda p, m: p.child(m), s.moves, game.new_initial_state()) for s in solved]
+    moves = [m for i in range(0, len(positions), 250) for m in player(positions[i : i + 250])]
+    wrong = np.array([move not in s.sound for move, s in zip(moves, solved, strict=True)])
+    risky = [len(p.legal_actions()) > len(s.sound) for p, s in zip(positions, solved, strict=True)]
+    stages = np.array([s.stage for s in solved])
+    low, high = stats.binomtest(int(wrong.sum()), len(wrong)).proportion_ci(method="wilson")
+    return {
+        **{name: f"{wrong[stages == i].mean():.1%}" for i, name in enumerate(STAGES)},
+        "All (95% interval)": f"{wrong.mean():.1%} ({low:.1%} to {high:.1%})",
+        "Where one is possible": f"{wrong[risky].mean():.1%}",
+    }
+
+
+def blunder_rows(trial: Trial) -> list[dict[str, Any]]:
+    run, solved = open_run(trial.run_dir), solved_positions(trial.folder.parent)
+    lesson, network = load_lesson(run), load_policy(run)
+    return [
+        {"Run": trial.folder.name, "Simulations": n, **blunders(lesson, network, solved, n)}
+        for n in (0, 200)
+    ]
 
 
 def verdict(game: str, folder: Path) -> str:
@@ -67,10 +96,13 @@ def main() -> None:
     trials = [
         (game, lesson_trial(options.output / f"{game}_{seed}", lesson, FLAGS[game], seed))
         for game in options.only
-        for seed in range(FIRST_SEED, FIRST_SEED + (options.seeds or 1))
+        for seed in range(FIRST_SEED, FIRST_SEED + (options.seeds or SEEDS.get(game, 1)))
     ]
     execute_all([trial for _, trial in trials], options.cores)
     report([table_row(*pair) for pair in trials], options.output / "board_games.md")
+    judged = [trial for game, trial in trials if game in ("untrained", "connect_four")]
+    if judged:
+        report([row for t in judged for row in blunder_rows(t)], options.output / "blunders.md")
 
 
 if __name__ == "__main__":

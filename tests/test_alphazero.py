@@ -32,7 +32,8 @@ from support import (
     without_drawing,
 )
 
-from benchmarks.board_games import lost_lines
+from benchmarks.board_games import blunders, lost_lines
+from benchmarks.solved_positions import Solved
 from tools import watch
 
 SMALL = {"FILTERS": 8, "SIMULATIONS": 4, "N_GAMES": 8, "ARENA_GAMES": 4, "PLAY_SIMULATIONS": 4}
@@ -127,6 +128,75 @@ def test_noise_goes_to_the_root_alone_and_temperature_sharpens():
     assert {lesson.pick_move(root, rng) for _ in range(50)} == {3}
 
 
+def test_the_improved_policy_tilts_the_hunch_by_q():
+    lesson = load(BOARD_GAME, Q_WEIGHT=math.log(3))
+    root = lesson.Node(after(lesson, []))
+    root.priors, root.visits, root.means = [0.25, 0.25, 0.5], [9, 1, 0], [1, -1, 0.9]
+    assert lesson.improved_policy(root) == approx(np.divide([9, 1, 6], 16))  # the last Q is 0
+    assert lesson.ranking(root, 0.0) == [0, 1, 2]
+    root.proven = {0: -1}
+    assert lesson.improved_policy(root) == approx(np.divide([0, 1, 6], 7))
+    assert lesson.ranking(root, np.array([99, 0, 0])) == [1, 2, 0]
+
+
+def test_the_knockout_halves_its_candidates_and_finds_what_the_hunch_missed():
+    lesson, rng = load(BOARD_GAME, TEMPERATURE=0), np.random.default_rng(0)
+
+    def judge(nodes):  # it prefers columns on the left, but an opening in column 3 is worth 0.5
+        for node in nodes:
+            node.priors = [(7 - move) / 28 for move in node.moves]
+        return [0.5 * (-1) ** n.player * (n.position.history()[:1] == [3]) for n in nodes]
+
+    ((root, move),) = lesson.gumbel_search(judge, [after(lesson, [])], 16, rng)
+    assert (root.visits, move) == ([6, 2, 2, 6, 0, 0, 0], 3)
+    assert lesson._findings(root)["q"] == 0.5
+    ((_, move),) = lesson.gumbel_search(judge, [after(lesson, [6, 0, 6, 0, 6])], 16, rng)
+    assert move == 6  # the hunch's last, once the six others are proven to lose
+
+
+def test_with_nothing_to_find_the_knockout_draws_from_the_hunch():
+    lesson, rng = load(BOARD_GAME, TEMPERATURE_MOVES=1), np.random.default_rng(0)
+
+    def judge(nodes):
+        for node in nodes:
+            node.priors = [0.4] + [0.1] * 6
+        return [0.0] * len(nodes)
+
+    positions = [after(lesson, [])] * 1_000 + [after(lesson, [3])] * 20
+    firsts = [move == 0 for _, move in lesson.gumbel_search(judge, positions, 4, rng)]
+    assert (np.mean(firsts[:1_000]), all(firsts[1_000:])) == (approx(0.4, abs=0.04), True)
+
+
+def test_an_example_takes_the_improved_policy_or_else_the_visits():
+    lesson = load(BOARD_GAME, GAME="tic_tac_toe")
+    found = {"visits": [1, 3, 0, 0, 0], "q": 1}
+    for more, expected in ({}, [0.25, 0.75, 0, 0, 0]), ({"pi": [1, 0, 0, 0, 0]}, [1, 0, 0, 0, 0]):
+        game = record(X_WINS, searches=[found | more])
+        assert lesson.examples_from(lesson.load_game(), game)[0][2].tolist() == expected
+
+
+def test_openings_leave_something_to_search_even_in_a_short_game():
+    lesson, rng = load(BOARD_GAME, GAME="tic_tac_toe"), np.random.default_rng(0)
+    openings = [lesson.random_opening(lesson.load_game(), rng) for _ in range(200)]
+    assert {position.move_number() for position in openings} == set(range(7))
+    assert not any(map(lesson.can_win_at_once, openings))
+
+
+def test_the_pace_falls_at_the_end_unless_told_not_to():
+    lesson = load(BOARD_GAME, TOTAL_STEPS=100)
+    assert [lesson.pace_at(step) for step in (0, 50, 75, 105)] == [1, 1, 0.5, 0.01]
+    lesson.SETTLING_SHARE = 0
+    assert lesson.pace_at(105) == 1
+
+
+def test_the_benchmark_counts_blunders_by_stage():
+    lesson = load(BOARD_GAME, FILTERS=2, HIDDEN_UNITS=2)
+    threat = [2, 0, 2, 0, 2]  # the search will block in column 2
+    solved = [Solved(0, threat, [2]), Solved(1, threat, [5]), Solved(2, threat, list(range(7)))]
+    shares = blunders(lesson, lesson.build_network(lesson.load_game()), solved, 10)
+    assert [float(text.split("%")[0]) for text in shares.values()] == [0, 100, 0, 33.3, 50]
+
+
 @pytest.mark.parametrize("game", ["connect_four", "tic_tac_toe"])
 def test_the_movers_counters_come_first(game):
     lesson = load(BOARD_GAME, GAME=game)
@@ -179,6 +249,8 @@ def test_an_update_masks_illegal_moves_and_stops_early():
     signals = agent.update(rng)
     assert (signals["passes"], signals["multiplier"]) == approx((1, 1))
     assert int(agent.optimizer.iterations) == 6
+    lesson.KL_TARGET = 1  # at the pace of 1 it would rise, as above
+    assert agent.update(rng, pace=1e-6)["multiplier"] == approx(1 / 1.5)
 
 
 def test_the_network_itself_improves_and_takes_the_title():
@@ -235,6 +307,7 @@ def test_stray_files_are_skipped_and_a_restart_counts_nothing_twice(capsys):
         text.replace(": 0}", ": 7}"),
     ]
     changes = [{"game": "chess"}, {"format": 2}, {"searches": [{"visits": [1], "q": 0}]}]
+    changes += [{"searches": [{"visits": [1] * 5, "q": 0, "pi": [1, 0, 0, 0, math.nan]}]}]
     strays += [json.dumps(record(X_WINS, **change)) for change in changes]
     strays += [json.dumps(record(moves)) for moves in ([0, 0], [0, 1], [*X_WINS, 5], ["0"])]
 
@@ -251,7 +324,7 @@ def test_stray_files_are_skipped_and_a_restart_counts_nothing_twice(capsys):
     assert first.agent.used.items == first.agent.taken_in  # its released name
     again = trainer(lambda *_: None, TOTAL_STEPS=14, BUFFER_SIZE=12)
     assert [x[3] for x in again.agent.buffer] == [x[3] for x in first.agent.buffer]
-    assert [x[3] for x in again.agent.buffer] == [0.5, -0.5, 0.5] + [0] * 9  # half z, half q
+    assert [x[3] for x in again.agent.buffer] == [0.25, -0.25, 0.25] + [0] * 9  # mostly q
     assert trainer(lambda *_: None, TOTAL_STEPS=15, BUFFER_SIZE=12).run.step == 19
     assert set(table("episodes")["return"]) <= {0, 0.5, 1}
 
@@ -335,8 +408,11 @@ def test_a_released_run_goes_on_with_its_own_games_and_a_threads():
     old_games = {*used, unused[0].name, unused[1].name}
     enough = step + 2 * 9 + 1  # more than two games of tic-tac-toe can hold
     lesson = without_drawing(load(BOARD_GAME, **constants | {"TOTAL_STEPS": enough}))
+    lesson.SEARCH_SHARE = lesson._DEFAULTS["SEARCH_SHARE"]  # as when no flag names it
     lesson._SelfPlayProcess = lambda folder, *_: lesson._SelfPlayThread(folder)
     lesson.main([])
+    assert (lesson.SEARCH_SHARE, lesson.CANDIDATES, lesson.SETTLING_SHARE) == (0.5, 0, 0)
+    assert lesson._predates("CANDIDATES", BOARD_GAME, BOARD_GAME)  # for the next time too
     assert lesson.agent.taken_in[: len(used)] == used
     assert set(lesson.agent.taken_in) > old_games
     assert len(lesson.agent.buffer) == lesson.run.step
