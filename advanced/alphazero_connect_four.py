@@ -107,7 +107,7 @@ GAME: str = "connect_four"  # or tic_tac_toe, chess, othello: OpenSpiel's two-pl
 ROLE: str = "all"  # all, or just one of trainer, self-play and play
 MAX_EPISODE_STEPS: int = 200  # a game of this many moves is called a draw
 SEED: int = 0  # sets the first weights and the opponent; self-play differs in every process
-TOTAL_STEPS: int = 1_000_000  # train until at least this many positions have been taken in
+TOTAL_STEPS: int = 800_000  # train until at least this many positions have been taken in
 
 SIMULATIONS: int = 16  # looks ahead for each move of self-play; more gives better, fewer games
 C_PUCT: float = 1.25  # the search's curiosity; more tries more moves, and looks less deep
@@ -1996,14 +1996,15 @@ if __name__ == "__main__":
 # Tic-tac-toe is quicker. This command tests the network alone, with no search. A draw in every game
 # would score 0.5, and it gets to about that:
 #
-#     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 20 \
+#     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 8 \
 #         --play-simulations 0 --arena-simulations 0 --opponent-rollouts 50 --n-workers 1 \
-#         --total-steps 6000 --arena-every 1000 --eval-every 1000 --eval-episodes 40
+#         --total-steps 6000 --arena-every 1000 --eval-every 1000 --eval-episodes 40 \
+#         --steps-per-update 16 --batch-size 64 --n-games 32
 #
 # 1. `--simulations 1`. With next to no search, the targets are hardly better than the network's own
 #    hunch. It learns more slowly.
-# 2. `--random-moves 0 --noise-share 0 --temperature 0`. Nothing is left to chance, so every game is
+# 2. `--random-moves 0 --temperature 0`. Nothing is left to chance, so every game is
 #    the same game. The network learns that one by heart, and loses as soon as the opponent plays
 #    another.
-# 3. `--kl-target 0.00001`. Only tiny updates are allowed, so the multiplier stays near 1 and does
+# 3. `--candidates 0`. Only tiny updates are allowed, so the multiplier stays near 1 and does
 #    not climb, and the run ends before the network has learned much.

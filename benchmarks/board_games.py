@@ -16,9 +16,10 @@ from benchmarks.try_this import FIRST_SEED
 from tools.runs import open_run
 from tools.watch import load_lesson, load_policy
 
-TIC_TAC_TOE = "--game tic_tac_toe --total-steps 50000 --arena-simulations 0 --arena-games 1000"
+TIC_TAC_TOE = "--game tic_tac_toe --total-steps 50000 --steps-per-update 16 --batch-size 128"
+TIC_TAC_TOE += " --arena-every 4000 --arena-simulations 0 --arena-games 1000"
 CHESS = (
-    "--game chess --simulations 16 --n-games 8 --max-episode-steps 60 --total-steps 2000"
+    "--game chess --n-games 8 --max-episode-steps 60 --total-steps 2000"
     " --arena-games 4 --play-simulations 16 --opponent-rollouts 2 --eval-episodes 2 --final-games 2"
 )
 FLAGS = {"untrained": "--total-steps 1 --n-games 1 --n-workers 1 --eval-episodes 1"}
