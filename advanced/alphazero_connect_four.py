@@ -340,7 +340,7 @@ class Judge:
 # ## Knowing for certain
 #
 # The papers search about a thousand positions for a move, and averages are all they need. We search
-# dozens, and then averages mislead: a position with one good move and six that lose at once looks
+# a few, and then averages mislead: a position with one good move and six that lose at once looks
 # bad, until the good one has been visited many times. So we also keep track of **proofs**.
 #
 # A position is proven if the game is over, if one of its moves is a proven win, or if all of its
@@ -444,9 +444,10 @@ def back_up_proof(path: list[tuple[Node, int]], proof: float, player: int) -> No
 # A call into TensorFlow costs more than the arithmetic for one position. So we search many
 # games side by side, and gather one new position from each tree for every call.
 #
-# In self-play, a move that the network has written off would never be looked at again. The papers
-# mix random **root noise** into the root's priors. It comes from a Dirichlet distribution, which
-# gives random shares that sum to 1; the more legal moves there are, the more of it lands on a few.
+# In self-play, a move that the network has written off would never be looked at again. The papers'
+# cure is to mix random **root noise** into the root's priors; ours comes in the next section. The
+# noise is from a Dirichlet distribution, which gives random shares that sum to 1. The more legal
+# moves there are, the more of it lands on a few.
 
 
 # %%
@@ -516,19 +517,23 @@ if IN_NOTEBOOK:
 #
 #     π = softmax(log P + Q_WEIGHT · Q)
 #
-# With a weight of 5, a move that is better by 0.2 gains a factor of e, however few visits it had. A
-# move that was not tried takes the average Q of those that were, so it neither gains nor loses.
+# (From here on, π is this answer, and the network's own policy is P.) With a weight of 5, a move
+# that is better by 0.2 gains a factor of e, however few visits it had. A move that was not tried is
+# taken to be typical: it gets the mean Q of all those that were, weighted by P.
 #
-# **The simulations go to a knockout.** Add a random number g from the Gumbel distribution to each
-# log P. The largest sum is then a fair draw from P, and the four largest are four different draws.
-# These `CANDIDATES` share the first round's simulations equally. The better half, by g + log π,
-# share the next round's, and so on. This is **sequential halving**:
+# **The simulations go to a knockout.** Add g = −log(−log u) to each log P, with u a random number
+# between 0 and 1. This is Gumbel's distribution, and it has a handy property: the largest sum is a
+# fair draw from P, and the four largest are four different draws. These `CANDIDATES` take turns at
+# the first round's simulations. The better half, by g + log π, share the next round's, and so on.
+# This is **sequential halving**:
 #
 #     4 candidates, 2 visits each ──► 2 candidates, 4 more each ──► the move
 #
-# The same g counts in every round, so the winner is nearly a draw from π, and exploring needs no
-# other noise. `TEMPERATURE` scales g: at 0, the top move always wins. (It is not SAC's
-# temperature.) We simplify the paper, whose weight on Q grows with the visits.
+# A move that is no candidate goes unseen, even if it would win at once; g gives it another chance
+# in another game. The same g counts in every round, so the winner is nearly a draw from π, and
+# exploring needs no other noise. `TEMPERATURE` (no relation to SAC's) scales g, and once a game is
+# `TEMPERATURE_MOVES` long, g is 0 and the top move wins. The paper differs a little: its weight
+# on Q grows with the visits, and it never lets a beaten candidate back into the ranking.
 
 
 # %%
@@ -591,13 +596,13 @@ if IN_NOTEBOOK:
 # %% [markdown]
 # ## The first role: self-play
 #
-# The best network plays both sides. With `CANDIDATES = 0` it does so in the AlphaZero papers' way:
-# PUCT with root noise, and a move drawn in proportion to N^(1 / `TEMPERATURE`). Unlike the papers,
-# we open with random moves. A good player never meets the positions that a bad opponent leads it
-# into, and with so few games it would not learn them otherwise.
+# The best network so far plays both sides. With `CANDIDATES = 0` it does so in the AlphaZero
+# papers' way: PUCT with root noise, and a move drawn in proportion to N^(1 / `TEMPERATURE`). Unlike
+# the papers, we open with random moves. A good player never meets the positions that a bad opponent
+# leads it into, and with so few games it would not learn them otherwise.
 #
 # A finished game leaves a **record**: all its moves, and for each one that was searched, the
-# visits, π and the best move's Q. That is all that there is to learn from.
+# visits, π, and the Q of π's favourite move. That is all that there is to learn from.
 
 
 # %%
@@ -641,10 +646,9 @@ def self_play(game: Any, judge: Judge, rng: np.random.Generator) -> Iterator[lis
 #
 # The trainer is this lesson's learner. It replays each record, and keeps the latest positions in
 # a buffer. Each comes with two targets. The search's answer is the policy π that we wish P had
-# been; in the papers' way, that is the visits' shares. (We follow their letters: the network's own
-# policy, π in other lessons, is P here, and its value is a small v.) The value's target y is, in
-# the papers, the outcome z for the player who was to move. Draws count like any other game: z = 0
-# is something to learn too.
+# been; in the papers' way, that is the visits' shares. The value's target y is, in the papers, the
+# outcome z for the player who was to move. Draws count like any other game: z = 0 is something to
+# learn too.
 #
 #     loss = mean((v − y)²) − mean(Σ π · log P) + WEIGHT_DECAY · Σ weights²
 #
@@ -705,7 +709,7 @@ if IN_NOTEBOOK:
     print(finale)
     for tree, example in zip(trees, examples_from(load_game(), specimen), strict=True):
         pi, y = example[2:]  # the rest is the planes and the legal moves
-        z, q = outcome(finale, tree.player), tree.choice()[1]
+        z, q = outcome(finale, tree.player), _findings(tree)["q"]
         print(f"z = {z:+.0f}   Q = {q:+.2f}   y = {y:+.2f}   π = {pi.round(2)}")
 
 
@@ -717,8 +721,8 @@ if IN_NOTEBOOK:
 # update may take several `PASSES` over its batch, which stop early beyond four times `KL_TARGET`.
 #
 # Large steps learn quickly, but each batch's noise keeps jostling the weights. So in the last part
-# of the run we ask for ever smaller steps, and the network settles. The KL grows with the square of
-# a step, so steps of half the **pace** are steered towards a quarter of the target.
+# of the run we slow the **pace** from 1 towards 0, and the network settles. The KL grows with the
+# square of a step, so we steer towards `KL_TARGET` · pace², until the multiplier is at its floor.
 #
 # To judge the value we log the **explained variance**, 1 − var(y − v) / var(y). It is 1 if v
 # matches every target, and 0 if it does no better than a constant.

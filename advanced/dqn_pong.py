@@ -15,8 +15,8 @@ Paper: Mnih et al., "Human-level control through deep reinforcement learning" (2
     python dqn_pong.py       # train, then plot; Ctrl-C saves, and says how to go on
 
 A game ends when one side has 21 points, and the return is ours minus theirs. You should see it lie
-near -21 for some minutes, and then climb past +10 in about twenty. With `--total-steps 500000` it
-reaches about +19 within half an hour.
+near -21 for some minutes, and then climb past +10 within twenty minutes or so. With
+`--total-steps 500000` it reaches about +19 within half an hour.
 """
 
 # %%
