@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
 import importlib
 import re
 import shlex
@@ -36,13 +37,17 @@ def fresh_copy(file: Path) -> ModuleType:
     return importlib.reload(importlib.import_module(file.stem))
 
 
+def folder_name(flags: str, seed: int) -> str:
+    """End with the last flags, which differ. All of them could be too long for a file's name."""
+    digest = hashlib.sha256(flags.encode()).hexdigest()[:8]
+    return re.sub(r"[^\w.]+", "_", f"{digest} {flags[-60:]} {seed}")
+
+
 def runs_of(lesson: str, flags: str, seeds: int, output: Path) -> list[SavedRun]:
     """Nothing is timed, so one process does it all. Runs of the same code are not repeated."""
     file, runs = lesson_files()[lesson], []
-    name = re.sub(r" -(?=\d)", " minus", flags)  # or -20 and 20 would share a folder
     for seed in range(FIRST_SEED, FIRST_SEED + seeds):
-        words = re.sub(r"[^\w.]+", "_", f"{name} {seed}").strip("_")
-        folder = output / f"{lesson}_{code_key(file)}" / words
+        folder = output / f"{lesson}_{code_key(file)}" / folder_name(flags, seed)
         if not (folder / "final.json").exists():
             fresh_copy(file).main([*shlex.split(flags), f"--seed={seed}", f"--run-dir={folder}"])
         runs.append(open_run(folder))

@@ -14,7 +14,7 @@ from benchmarks.races import RACES
 from benchmarks.recipes import RECIPES
 from benchmarks.speed import OURS, Result, median_clock
 from benchmarks.trials import Trial, execute_all
-from benchmarks.try_this import difference
+from benchmarks.try_this import difference, folder_name
 
 
 def constants(name, flags):
@@ -88,3 +88,10 @@ def test_a_difference_has_welchs_interval():
     low, high = stats.ttest_ind(changed, usual, equal_var=False).confidence_interval()
     assert difference(changed, usual) == pytest.approx(((low + high) / 2, (high - low) / 2))
     assert difference([5, 5], [2, 2]) == (3, 0)
+
+
+def test_each_experiment_has_a_folder_of_its_own_however_long_its_flags():
+    long = " --seed 1" * 100
+    cases = [("--alpha 20", 1), ("--alpha -20", 1), ("--alpha 20", 2), ("a" + long, 1), (long, 1)]
+    names = {folder_name(*case) for case in cases}
+    assert len(names) == len(cases) and max(map(len, names)) < 100
