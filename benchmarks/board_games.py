@@ -23,7 +23,8 @@ CHESS = (
     " --arena-games 4 --play-simulations 16 --opponent-rollouts 2 --eval-episodes 2 --final-games 2"
 )
 FLAGS = {"untrained": "--total-steps 1 --n-games 1 --n-workers 1 --eval-episodes 1"}
-FLAGS |= {"connect_four": "", "tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
+FLAGS |= {"connect_four": "", "connect_four-long": "--total-steps 1800000 --eval-every 600000"}
+FLAGS |= {"tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
 SEEDS = {"connect_four": 2}
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     ]
     execute_all([trial for _, trial in trials], options.cores)
     report([table_row(*pair) for pair in trials], options.output / "board_games.md")
-    judged = [trial for game, trial in trials if game in ("untrained", "connect_four")]
+    judged = [trial for game, trial in trials if "--game" not in FLAGS[game]]  # Connect Four
     if judged:
         report([row for t in judged for row in blunder_rows(t)], options.output / "blunders.md")
 

@@ -69,6 +69,9 @@ PENDULUM_FLAGS = (
     "--warmup-steps 1000"
 )
 
+# Reaches the goal sooner than the defaults, and holds on to it less well. Tuned on seeds 0 to 12.
+BOLD_DQN = "--learning-rate 0.005 --target-update-every 16"
+
 # For the same work they mirror the lessons' defaults, which a test checks. The peers count
 # train_freq in steps of all environments at once, and start to learn *after* learning_starts.
 SAME_DQN = {
@@ -119,6 +122,7 @@ OUR_PPO = {
 CARTPOLE, PENDULUM = GOALS
 RACES = {
     "dqn": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, ZOO_DQN, mirror=OUR_DQN),
+    "dqn-bold": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, ZOO_DQN, BOLD_DQN, ("sbx",)),
     "ddpg": Race(
         "ddpg_pendulum", "DDPG", PENDULUM, 20_000, 1_000, ZOO_DDPG_AND_TD3, mirror=SAME_DDPG
     ),
