@@ -9,8 +9,7 @@ from statistics import median
 
 from benchmarks.judge import FRESH_SEEDS, judge_lesson
 from benchmarks.loopback import Cluster
-from benchmarks.races import PENDULUM_FLAGS
-from benchmarks.races import BOLD_DQN
+from benchmarks.races import BOLD_DQN, PENDULUM_FLAGS
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
 from tools.compare import curve
 from tools.runs import open_run
