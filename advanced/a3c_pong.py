@@ -16,7 +16,9 @@ Papers: Mnih et al., "Asynchronous methods for deep reinforcement learning" (201
     python a3c_pong.py                  # train, then plot; Ctrl-C saves, and says how to go on
     python a3c_pong.py --n-workers 8    # one for each core, at about 1 GB of memory apiece
 
-You should see the return lie near -21 at first, and pass 0 within half an hour on two cores.
+You should see the return lie near -21 at first, and climb to about -5 in 10 to 25 minutes on
+two cores. By then its best policy, which no longer explores, is about the opponent's match.
+
 In a notebook the workers are threads, since a new process cannot read a notebook's cells. The
 algorithm is the same there, but more workers add little speed.
 """
