@@ -1998,7 +1998,7 @@ if __name__ == "__main__":
 # ## Try this
 #
 # Tic-tac-toe is quicker. This command tests the network alone, with no search. A draw in every game
-# would score 0.5, and it gets to about that:
+# would score 0.5, and it gets close:
 #
 #     python alphazero_connect_four.py --game tic_tac_toe --filters 16 --simulations 8 \
 #         --play-simulations 0 --arena-simulations 0 --opponent-rollouts 50 --n-workers 1 \
@@ -2007,8 +2007,8 @@ if __name__ == "__main__":
 #
 # 1. `--simulations 1`. With next to no search, the targets are hardly better than the network's own
 #    hunch. It learns more slowly.
-# 2. `--random-moves 0 --temperature 0`. Nothing is left to chance, so every game is
-#    the same game. The network learns that one by heart, and loses as soon as the opponent plays
+# 2. `--random-moves 0 --temperature 0`. Nothing is left to chance, so each champion plays one game
+#    over and over. The network learns that one by heart, and loses as soon as the opponent plays
 #    another.
-# 3. `--candidates 0`. Only tiny updates are allowed, so the multiplier stays near 1 and does
-#    not climb, and the run ends before the network has learned much.
+# 3. `--candidates 0`. This is the AlphaZero papers' search, with visit counts as the targets.
+#    Expect no clear change: on a game this small, either search is good enough.
