@@ -1552,6 +1552,15 @@ class _Training(_Progress):
             plt.show()
 
 
+# %% shared="predates"
+def _predates(constant: str, run_dir: str, lesson: str) -> bool:
+    """Say whether a folder holds a run that began before the lesson had this constant."""
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # `Run` reports damage
+        old = json.loads(Path(run_dir, "settings.json").expanduser().read_text("utf-8"))
+        return bool(run_dir) and old["lesson"] == lesson and constant not in old["constants"]
+    return False
+
+
 # %%
 # Tell the housekeeping what is particular to this lesson.
 LESSON = "alphazero_connect_four"
@@ -1584,15 +1593,6 @@ class Run(_Training):
         axes.plot(*np.reshape(self.saved.get("ratings", []), (-1, 2)).T, color="green")
         axes.set_ylabel("Elo rating among its earlier selves", color="green")
         plt.savefig(path, dpi=120)
-
-
-# %% shared="predates"
-def _predates(constant: str, run_dir: str, lesson: str) -> bool:
-    """Say whether a folder holds a run that began before the lesson had this constant."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # `Run` reports damage
-        old = json.loads(Path(run_dir, "settings.json").expanduser().read_text("utf-8"))
-        return bool(run_dir) and old["lesson"] == lesson and constant not in old["constants"]
-    return False
 
 
 # %%
