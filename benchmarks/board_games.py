@@ -1,4 +1,4 @@
-"""Train AlphaZero on three games, and judge each saved network."""
+"""Train AlphaZero on four games, and judge each saved network."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ CHESS = (
     "--game chess --n-games 8 --max-episode-steps 60 --total-steps 2000"
     " --arena-games 4 --play-simulations 16 --opponent-rollouts 2 --eval-episodes 2 --final-games 2"
 )
+HEX = "--game 'hex(board_size=5)' --total-steps 30000 --steps-per-update 16 --batch-size 128"
+HEX += " --arena-every 3000 --eval-every 3000 --opponent-rollouts 20"
 FLAGS = {"untrained": "--total-steps 1 --n-games 1 --n-workers 1 --eval-episodes 1"}
 FLAGS |= {"connect_four": "", "connect_four-long": "--total-steps 1800000 --eval-every 600000"}
-FLAGS |= {"tic_tac_toe": TIC_TAC_TOE, "chess": CHESS}
-SEEDS = {"connect_four": 2}
+FLAGS |= {"tic_tac_toe": TIC_TAC_TOE, "chess": CHESS, "hex": HEX}
+SEEDS = {"connect_four": 2, "hex": 5}
 
 
 def lost_lines(lesson: Any, network: Any) -> tuple[int, int]:
@@ -92,6 +94,20 @@ def table_row(game: str, trial: Trial) -> dict[str, str]:
     }
 
 
+def rating_row(trial: Trial) -> dict[str, str]:
+    """Set the two yardsticks side by side: the fixed opponent, and earlier selves."""
+    points = open_run(trial.run_dir).table("evaluations")["mean_return"]
+    with np.load(trial.run_dir / "checkpoint.npz") as checkpoint:
+        ratings = np.array(json.loads(checkpoint["ratings/0"].tobytes()))[:, 1]
+    return {
+        "Run": trial.folder.name,
+        "Points: first evaluation": f"{points[0]:.0%}",
+        "Last": f"{points[-1]:.0%}",
+        "Rating: first match": f"{ratings[1]:.0f}",
+        "Last match": f"{ratings[-1]:.0f}",
+    }
+
+
 def main() -> None:
     options = parse_options(__doc__, "board_games", list(FLAGS))
     lesson = "alphazero_connect_four"
@@ -102,6 +118,8 @@ def main() -> None:
     ]
     execute_all([trial for _, trial in trials], options.cores)
     report([table_row(*pair) for pair in trials], options.output / "board_games.md")
+    if rated := [rating_row(trial) for game, trial in trials if game == "hex"]:
+        report(rated, options.output / "ratings.md")
     judged = [trial for game, trial in trials if "--game" not in FLAGS[game]]  # Connect Four
     if judged:
         report([row for t in judged for row in blunder_rows(t)], options.output / "blunders.md")
