@@ -35,18 +35,20 @@ COMET = "lesson_envs:Comet-v0"
 TASKS = {
     "discrete": ("CartPole-v1", 475, 400),
     "box": ("Pendulum-v1", -200, -300),
-    "pixels": (COMET, 9, 8.5),  # no player that sees one frame can average over 5
+    "pixels": (COMET, 9.25, 8.5),  # no player that sees one frame can average over 5
 }
 SHORT = "--total-steps 25000 --eval-every 1000 --eval-episodes 20"
+# Comet has 72 starts. A half-trained policy may be lost in a few, which 20 episodes can all miss.
 ON_COMET = f"--env-id {COMET} --frame-skip 1 --frame-size 18 --gamma 0.5 --learning-rate 0.002"
+ON_COMET += f" {SHORT} --eval-episodes 150 --eval-envs 150"
 FLAGS = {
     "ppo_continuous_cartpole": f"--env-id CartPole-v1 {SHORT}",
     "trpo_pendulum": "--env-id CartPole-v1 --gamma 0.99 --eval-every 3000",
     "a2c_acrobot": "--env-id CartPole-v1 --actor-learning-rate 0.003 --eval-every 4000",
     "ensemble_ddpg_runner": "--env-id Pendulum-v1 --gamma 0.98 --hidden-units 48 --n-heads 2"
     f" --warmup-steps 1000 --updates-per-step 1 --tau 0.02 --critic-learning-rate 0.003 {SHORT}",
-    "dqn_pong": f"{ON_COMET} --warmup-steps 500 --n-step 1 {SHORT}",
-    "a3c_pong": f"{ON_COMET} --hidden-units 32 --rollout-steps 10 {SHORT}",
+    "dqn_pong": f"{ON_COMET} --warmup-steps 500 --n-step 1",
+    "a3c_pong": f"{ON_COMET} --hidden-units 32 --rollout-steps 10",
     OFFLINE: "--eval-every 4000",
     "pqn_cartpole": "",
     "rainbow_lander": f"--env-id CartPole-v1 --atoms 21 {SHORT} --eval-every 2000",
@@ -77,4 +79,5 @@ def test_it_learns(name):
     if name == "ppo_inventory":  # its policy gives real numbers, which its wrapper converts
         make_env = load(name, ENV_ID=env_id).make_env
     act = player(load(name), saved_policy(), make_env())
-    assert mean_return(make_env, act, range(500, 508 if name == PETS else 530)) > floor
+    episodes = 8 if name == PETS else 100 if name in PIXELS else 30
+    assert mean_return(make_env, act, range(500, 500 + episodes)) > floor
