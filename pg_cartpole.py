@@ -29,7 +29,7 @@ read at all. Lessons repeat each other on purpose: in the file, such cells are m
 # requires-python = ">=3.11"
 # dependencies = [
 #     "tensorflow>=2.21,<2.23", "gymnasium>=1.4,<1.5", "numpy>=2.1,<3",
-#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23",
+#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23", "ml_dtypes!=0.7.0",
 #     "pygame>=2.6,<3; python_version < '3.14'", "pygame-ce; python_version >= '3.14'",
 # ]
 # ///
@@ -368,6 +368,13 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(axis=1, keepdims=True)
 
 
+# %%
+def draw_actions(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Lay each row's probabilities end to end from 0 to 1, and see in which a random dart lands."""
+    borders, darts = probabilities.cumsum(axis=1)[:, :-1], rng.random((len(probabilities), 1))
+    return (darts >= borders).sum(axis=1)  # past no border is action 0, past one is action 1...
+
+
 # %% shared="relu in NumPy"
 def numpy_forward(weights: list[np.ndarray], x: np.ndarray) -> np.ndarray:
     """Do what `build_network` does. `weights` is matrix, bias, matrix, bias, and so on."""
@@ -602,11 +609,11 @@ def play(agent: Agent, envs: list[gym.Env[Any, Any]], run: Run) -> list[list[Any
     playing = set(range(len(envs)))
     while playing and not run.interrupted:
         probabilities = softmax(agent.forward(weights, np.array(observations)))
+        actions = draw_actions(probabilities, run.rng)
         for i in sorted(playing):
-            action = run.rng.choice(len(probabilities[i]), p=probabilities[i])
             run.step += 1
-            next_observation, reward, terminated, truncated, _ = envs[i].step(action)
-            episodes[i].append((observations[i], action, reward))
+            next_observation, reward, terminated, truncated, _ = envs[i].step(actions[i])
+            episodes[i].append((observations[i], actions[i], reward))
             observations[i] = next_observation
             if terminated or truncated:
                 playing.remove(i)

@@ -24,7 +24,7 @@ near -21 for some minutes, and then climb past +10 within twenty minutes or so. 
 # requires-python = ">=3.11"
 # dependencies = [
 #     "tensorflow>=2.21,<2.23", "gymnasium>=1.4,<1.5", "numpy>=2.1,<3",
-#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23",
+#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23", "ml_dtypes!=0.7.0",
 #     "ale-py>=0.12,<0.13", "pillow",
 #     "pygame>=2.6,<3; python_version < '3.14'", "pygame-ce; python_version >= '3.14'",
 # ]

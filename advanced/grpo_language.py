@@ -25,7 +25,7 @@ minute. At the end it prints some answers from before and after. The real model 
 # requires-python = ">=3.11"
 # dependencies = [
 #     "tensorflow>=2.21,<2.23", "gymnasium>=1.4,<1.5", "numpy>=2.1,<3",
-#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23",
+#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23", "ml_dtypes!=0.7.0",
 #     "huggingface_hub>=2.8,<3", "safetensors>=0.8,<1", "tokenizers>=0.23,<2",
 #     "pygame>=2.6,<3; python_version < '3.14'", "pygame-ce; python_version >= '3.14'",
 # ]

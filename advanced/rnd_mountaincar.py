@@ -24,7 +24,7 @@ under a minute. Without the bonus, it stays at -200.
 # requires-python = ">=3.11"
 # dependencies = [
 #     "tensorflow>=2.21,<2.23", "gymnasium>=1.4,<1.5", "numpy>=2.1,<3",
-#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23",
+#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23", "ml_dtypes!=0.7.0",
 #     "pygame>=2.6,<3; python_version < '3.14'", "pygame-ce; python_version >= '3.14'",
 # ]
 # ///

@@ -27,7 +27,7 @@ cash helps. This is a lesson in method, and no way to make money.
 # requires-python = ">=3.11"
 # dependencies = [
 #     "tensorflow>=2.21,<2.23", "gymnasium>=1.4,<1.5", "numpy>=2.1,<3",
-#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23",
+#     "matplotlib>=3.10,<4", "tqdm>=4.67,<5", "tensorboard>=2.21,<2.23", "ml_dtypes!=0.7.0",
 #     "pandas>=2.2,<4", "charset-normalizer>=3.4,<4",
 #     "pygame>=2.6,<3; python_version < '3.14'", "pygame-ce; python_version >= '3.14'",
 # ]

@@ -96,6 +96,14 @@ def test_gumbel_sampling_is_softmax_sampling():
     assert np.bincount(actions) / 6_000 == approx([0.6, 0.3, 0.1], abs=0.02)
 
 
+def test_each_row_draws_by_its_own_probabilities_and_its_own_dart():
+    rows = np.float32([[0.6, 0.3, 0.1], [0.6, 0.3, 0.1], [0, 0, 1], [0.5, 0, 0.5]])
+    drawn = load(PG).draw_actions(np.tile(rows, (6_000, 1)), np.random.default_rng(0))
+    drawn = drawn.reshape(-1, len(rows))
+    assert np.eye(3)[drawn].mean(axis=0) == approx(rows, abs=0.02)
+    assert np.mean(drawn[:, 0] == drawn[:, 1]) == approx(np.sum(rows[0] ** 2), abs=0.02)
+
+
 def test_soft_update():
     target, network = (keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]) for _ in "ab")
     target.set_weights([np.array([[1]]), np.array([10])])

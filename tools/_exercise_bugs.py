@@ -29,8 +29,8 @@ BUGS = {
             "it. It cannot have caused those, so the gradient says nothing about the action.",
         ),
         Bug(
-            "episodes[i].append((observations[i], action, reward))",
-            "episodes[i].append((next_observation, action, reward))",
+            "episodes[i].append((observations[i], actions[i], reward))",
+            "episodes[i].append((next_observation, actions[i], reward))",
             "episode_return",
             "Every equation is right. Follow one step from the game to the loss. In which state "
             "was its action chosen?",
@@ -38,8 +38,8 @@ BUGS = {
             "chosen. The loss then asks about a choice that the policy never made.",
         ),
         Bug(
-            "run.rng.choice(len(probabilities[i]), p=probabilities[i])",
-            "run.rng.choice(len(probabilities[i]))",
+            "actions = draw_actions(probabilities, run.rng)",
+            "actions = run.rng.integers(probabilities.shape[1], size=len(envs))",
             "episode_return",
             "Compare the evaluations with the training episodes. One of them improves. Who is "
             "playing the other?",
