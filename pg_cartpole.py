@@ -1378,9 +1378,10 @@ if IN_NOTEBOOK and ENV_ID == "CartPole-v1":
 # Change the constant, or pass the flag. One run proves little in reinforcement learning, so try
 # each with a few values of `--seed`, and draw them together with `tools/compare.py`.
 #
-# 1. `--use-baseline false`. The gradient is the same on average, but noisier, and luck starts to
-#    matter. On about half of the seeds the curve still ends near 500, and on the rest far below.
+# 1. `--use-baseline false`. The gradient is the same on average, but noisier. The agent usually
+#    gets there in the end, but its curve is lower on the way.
 # 2. `--gamma 0.5`. The agent now looks about two steps ahead, so it hears of a fall only when it is
 #    nearly too late. It learns more slowly, and its curve ends near 300.
 # 3. `--learning-rate 0.1`. One big step can wreck a good policy, and the wrecked policy then
-#    collects the next batch. On half of the seeds the curve ends at 10, worse than random play.
+#    collects the next batch. On about half of the seeds the curve ends below 100, and on some at
+#    10, which is worse than random play.
