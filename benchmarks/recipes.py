@@ -47,7 +47,7 @@ HOVERING = (
 )
 RECIPES = {
     "paddle": ours(DQN, "Paddle", "--gamma 0.9 --total-steps 40000"),
-    "jump": ours(PG, "Jump", "--gamma 0.95 --total-steps 150000"),
+    "jump": ours(PG, "Jump", "--gamma 0.95 --total-steps 600000 --learning-rate 0.003"),
     "flappy-pg": ours(PG, "Flappy", "--gamma 0.95 --total-steps 100000 --episodes-per-update 16"),
     "flappy-dqn": ours(DQN, "Flappy", "--gamma 0.95 --total-steps 50000"),
     "snake": ours(DQN, "Snake", "--gamma 0.9 --total-steps 60000"),
