@@ -368,9 +368,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return powers / powers.sum(axis=1, keepdims=True)
 
 
+# %% [markdown]
+# We play several games side by side, so we draw all of their actions at once. Say that π is 0.3
+# for left and 0.7 for right. Put a border at 0.3 on the line from 0 to 1, and throw a dart at the
+# line: 3 times in 10 it lands before the border, and we push left.
+
+
 # %%
 def draw_actions(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Lay each row's probabilities end to end from 0 to 1, and see in which a random dart lands."""
+    """Return one action for each row of `probabilities`, which is (batch, actions)."""
     borders, darts = probabilities.cumsum(axis=1)[:, :-1], rng.random((len(probabilities), 1))
     return (darts >= borders).sum(axis=1)  # past no border is action 0, past one is action 1...
 
