@@ -45,6 +45,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -95,11 +97,13 @@ ENV_ID: str = "CartPole-v1"  # any Gymnasium id with discrete actions, or my_mod
 ENV_KWARGS: dict[str, Any] = {}  # options for gym.make; as a flag, in JSON
 MAX_EPISODE_STEPS: int = 1_000  # the time limit for an environment that has none
 SEED: int = 0  # the same seed gives the same run
-TOTAL_STEPS: int = 100_000  # train for at least this many environment steps
+TOTAL_STEPS: int = 50_000  # train for at least this many environment steps
 
 GAMMA: float = 0.99  # the discount; raise it to look further ahead, and values settle later
 HIDDEN_UNITS: int = 64  # the width of the network; wider can learn more, and runs slower
-LEARNING_RATE: float = 0.002  # the step size; too high, and the values never settle
+LEARNING_RATE: float = 0.016  # the step size at the start; higher learns sooner, and less steadily
+FINAL_LEARNING_RATE: float = 0.0005  # the step size in the end; too high, and good play is lost
+LEARNING_RATE_DECAY_STEPS: int = 20_000  # steps over which it falls; more stays bold for longer
 N_ENVS: int = 8  # environments played side by side; more makes each step cheaper
 BUFFER_SIZE: int = 100_000  # transitions remembered; more keeps old mistakes in mind for longer
 WARMUP_STEPS: int = 1_000  # steps before learning starts; more gives the first batches variety
@@ -108,7 +112,7 @@ STEPS_PER_BURST: int = 128  # steps played between bursts; more means less learn
 UPDATES_PER_BURST: int = 64  # updates in one burst; more gets more out of each step
 TARGET_UPDATE_EVERY: int = 32  # updates between copies to the target network; more is slower
 DOUBLE_DQN: bool = True  # one network picks the next action and the other rates it
-FINAL_EPSILON: float = 0.02  # the share of random actions in the end; more lowers the curve
+FINAL_EPSILON: float = 0.01  # the share of random actions in the end; more lowers the curve
 EPSILON_DECAY_STEPS: int = 6_000  # steps over which epsilon falls; more explores for longer
 
 # Bookkeeping, which is the same in every lesson:
@@ -322,6 +326,43 @@ if IN_NOTEBOOK:
     plt.show()
 
 # %% [markdown]
+# ## Big steps first, small steps later
+#
+# The learning rate, α (alpha), falls in the same way, for another reason. A new network's values
+# are far from the truth, and big steps close the gap sooner. But wherever the pole is safe, the two
+# actions are worth nearly the same. Big steps keep changing which of them comes out on top, so
+# good play does not last. We therefore start boldly, and end with care.
+
+
+# %%
+def learning_rate_at(step: int) -> float:
+    """Return α after this many environment steps. One that starts below its floor stays put."""
+    progress = min(step / LEARNING_RATE_DECAY_STEPS, 1.0)
+    return LEARNING_RATE - progress * max(LEARNING_RATE - FINAL_LEARNING_RATE, 0.0)
+
+
+# %% [markdown]
+# In place of a network, let one number chase noisy targets whose mean is 100. Each update moves it
+# a share α of the way to its target. Small steps are slow to arrive, big ones never stand still,
+# and falling ones have neither fault.
+
+# %%
+if IN_NOTEBOOK:
+    noisy_targets = np.random.default_rng(0).normal(100, 100, 2_000)
+    falling = [learning_rate_at(i * LEARNING_RATE_DECAY_STEPS // 500) for i in range(2_000)]
+    schedules = {"big": [falling[0]] * 2_000, "small": [falling[-1]] * 2_000, "falling": falling}
+    plt.figure(figsize=(6, 3))
+    for label, alphas in schedules.items():
+        trail = [0.0]
+        for alpha, y in zip(alphas, noisy_targets, strict=True):
+            trail.append(trail[-1] + alpha * (y - trail[-1]))
+        plt.plot(trail, label=f"{label} steps")
+    plt.axhline(100, color="0.6", linestyle="--")
+    plt.gca().set(xlabel="updates", ylabel="the guess")
+    plt.legend()
+    plt.show()
+
+# %% [markdown]
 # ## The replay buffer
 #
 # A transition is a fact about the game, and stays true however the policy changes. So, unlike
@@ -423,16 +464,14 @@ def _agrees(network: keras.Model, forward: Callable[[list[np.ndarray], np.ndarra
     noise = np.random.default_rng(0).standard_normal
     shapes = [tuple(w.shape) for w in network.trainable_variables]
     weights = [noise(shape, np.float32) / shape[-2:][0] ** 0.5 for shape in shapes]
-    for size in 0.1, 1, 30:
-        x = size * noise((16, *network.input_shape[1:]), np.float32)
-        expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
-        try:
-            # A GPU multiplies with only three digits, so the allowance grows with the inputs.
-            if not np.allclose(forward(weights, x), expected, 0.005, 0.005 * (1 + size)):
-                return False
-        except (ValueError, IndexError):  # the weights are not matrices and biases in turn
-            return False
-    return True
+    sizes = [0.1, 1, 30] * 16
+    x = np.stack([size * noise(network.input_shape[1:], np.float32) for size in sizes])
+    expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
+    allowance = 0.005 * np.add(1, sizes)  # for each row: a GPU multiplies with only three digits
+    try:
+        return np.allclose(forward(weights, x).T, np.transpose(expected), 0.005, allowance)
+    except (ValueError, IndexError):  # the weights are not matrices and biases in turn
+        return False
 
 
 # %% shared="fast_forward"
@@ -586,9 +625,9 @@ class _Plain(gym.Wrapper[Any, Any, Any, Any]):
             if not (terminated or truncated):
                 info = {**info, "cut_by_the_lesson": True}
             truncated = True
-        if type(reward) is not float or not abs(reward) < np.inf:
+        if not (isinstance(reward, float) and abs(reward) < np.inf):
             reward = finite("a reward", float(np.asarray(reward).item()))
-        return self.observe(seen), reward, bool(terminated), bool(truncated), info
+        return self.observe(seen), float(reward), bool(terminated), bool(truncated), info
 
 
 # %% shared="discrete actions"
@@ -643,6 +682,7 @@ def train(agent: Agent, run: Run) -> None:
                     observations[i], returns[i], lengths[i] = env.reset()[0], 0.0, 0
 
         if run.step >= WARMUP_STEPS:
+            agent.optimizer.learning_rate = learning_rate_at(run.step)
             new_weights, signals = agent.learn(agent.buffer.sample(run.rng))
             weights = [w.numpy() for w in new_weights]
             run.log(epsilon=epsilon, **signals)
@@ -845,10 +885,11 @@ def _check_common_settings(given: dict[str, Any]) -> None:
 def check_settings() -> None:
     """Refuse values that make no sense."""
     _check_common_settings(constants())
-    require_between(1e-9, 1, "LEARNING_RATE")
+    require_between(1e-9, 1, "LEARNING_RATE", "FINAL_LEARNING_RATE")
     require_between(0, 1, "FINAL_EPSILON")
     require_between(0, 10**12, "WARMUP_STEPS")
-    require_between(1, 10**12, "BUFFER_SIZE", "TARGET_UPDATE_EVERY", "EPSILON_DECAY_STEPS")
+    require_between(1, 10**12, "BUFFER_SIZE", "TARGET_UPDATE_EVERY")
+    require_between(1, 10**12, "EPSILON_DECAY_STEPS", "LEARNING_RATE_DECAY_STEPS")
     require_between(1, 10_000, "HIDDEN_UNITS", "N_ENVS", "BATCH_SIZE")
     require_between(1, 10_000, "STEPS_PER_BURST", "UPDATES_PER_BURST")
 
@@ -1051,7 +1092,7 @@ class _Resuming(_Saving):
     def _compare(self, old: dict[str, Any]) -> None:
         ours = old["format"] == 1 and old["lesson"] == self.about.name
         require(ours, "another lesson or format made it")
-        free = self.about.may_change | {"EVAL_ENVS", "FINAL_EPISODES"}
+        free = self.about.may_change | {"EVAL_EVERY", "EVAL_ENVS", "FINAL_EPISODES"}
         changed = [
             f"{flag(name)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
             for name, value in old["constants"].items()
@@ -1099,7 +1140,7 @@ class _Curve(_Resuming):
         axes.set_title(f"{self.about.name} on {self.task}", parse_math=False)
         axes.set(xlabel=across, ylabel=up)
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
-        plt.savefig(path, dpi=120)
+        plt.gcf().savefig(path, dpi=120)  # `plt.savefig` would draw it a second time
 
     def _draw(self) -> None:
         began = time.monotonic()
@@ -1333,12 +1374,24 @@ def _show_play(policy: keras.Model, make: Callable[..., gym.Env[Any, Any]]) -> N
 # Tell the housekeeping what is particular to this lesson.
 LESSON = "dqn_cartpole"
 MAY_CHANGE_ON_RESUME = {"TOTAL_STEPS", "STOP_AT_RETURN", "CHECKPOINT_SECONDS", "RUN_DIR"}
+_DEFAULTS = constants()
 
 
 class Run(_Training):
     def __init__(self, policy: keras.Model, saved: dict[str, Any], env_spec: Any = None) -> None:
         about = _Lesson(LESSON, constants, evaluate, MAY_CHANGE_ON_RESUME)
         super().__init__(policy, saved, env_spec, about)
+
+    def _compare(self, old: dict[str, Any]) -> None:
+        """A run that began at a steady learning rate keeps it, and the defaults of its day."""
+        if old["lesson"] == LESSON and "FINAL_LEARNING_RATE" not in old["constants"]:
+            for name in "LEARNING_RATE", "FINAL_EPSILON":
+                if self.given[name] == _DEFAULTS[name]:
+                    self.given[name] = globals()[name] = old["constants"][name]
+            globals()["FINAL_LEARNING_RATE"] = LEARNING_RATE
+            del self.given["FINAL_LEARNING_RATE"]  # so that the next resume comes here too
+            self.settings["constants"] = self.given
+        super()._compare(old)
 
 
 agent: Agent

@@ -47,6 +47,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -525,9 +527,9 @@ class _Plain(gym.Wrapper[Any, Any, Any, Any]):
             if not (terminated or truncated):
                 info = {**info, "cut_by_the_lesson": True}
             truncated = True
-        if type(reward) is not float or not abs(reward) < np.inf:
+        if not (isinstance(reward, float) and abs(reward) < np.inf):
             reward = finite("a reward", float(np.asarray(reward).item()))
-        return self.observe(seen), reward, bool(terminated), bool(truncated), info
+        return self.observe(seen), float(reward), bool(terminated), bool(truncated), info
 
 
 # %% shared="discrete actions"
@@ -1115,7 +1117,7 @@ class _Resuming(_Saving):
     def _compare(self, old: dict[str, Any]) -> None:
         ours = old["format"] == 1 and old["lesson"] == self.about.name
         require(ours, "another lesson or format made it")
-        free = self.about.may_change | {"EVAL_ENVS", "FINAL_EPISODES"}
+        free = self.about.may_change | {"EVAL_EVERY", "EVAL_ENVS", "FINAL_EPISODES"}
         changed = [
             f"{flag(name)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
             for name, value in old["constants"].items()
@@ -1163,7 +1165,7 @@ class _Curve(_Resuming):
         axes.set_title(f"{self.about.name} on {self.task}", parse_math=False)
         axes.set(xlabel=across, ylabel=up)
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
-        plt.savefig(path, dpi=120)
+        plt.gcf().savefig(path, dpi=120)  # `plt.savefig` would draw it a second time
 
     def _draw(self) -> None:
         began = time.monotonic()

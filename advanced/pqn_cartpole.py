@@ -48,6 +48,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
+_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -678,9 +680,9 @@ class _Plain(gym.Wrapper[Any, Any, Any, Any]):
             if not (terminated or truncated):
                 info = {**info, "cut_by_the_lesson": True}
             truncated = True
-        if type(reward) is not float or not abs(reward) < np.inf:
+        if not (isinstance(reward, float) and abs(reward) < np.inf):
             reward = finite("a reward", float(np.asarray(reward).item()))
-        return self.observe(seen), reward, bool(terminated), bool(truncated), info
+        return self.observe(seen), float(reward), bool(terminated), bool(truncated), info
 
 
 # %% shared="discrete actions"
@@ -845,16 +847,14 @@ def _agrees(network: keras.Model, forward: Callable[[list[np.ndarray], np.ndarra
     noise = np.random.default_rng(0).standard_normal
     shapes = [tuple(w.shape) for w in network.trainable_variables]
     weights = [noise(shape, np.float32) / shape[-2:][0] ** 0.5 for shape in shapes]
-    for size in 0.1, 1, 30:
-        x = size * noise((16, *network.input_shape[1:]), np.float32)
-        expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
-        try:
-            # A GPU multiplies with only three digits, so the allowance grows with the inputs.
-            if not np.allclose(forward(weights, x), expected, 0.005, 0.005 * (1 + size)):
-                return False
-        except (ValueError, IndexError):  # the weights are not matrices and biases in turn
-            return False
-    return True
+    sizes = [0.1, 1, 30] * 16
+    x = np.stack([size * noise(network.input_shape[1:], np.float32) for size in sizes])
+    expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
+    allowance = 0.005 * np.add(1, sizes)  # for each row: a GPU multiplies with only three digits
+    try:
+        return np.allclose(forward(weights, x).T, np.transpose(expected), 0.005, allowance)
+    except (ValueError, IndexError):  # the weights are not matrices and biases in turn
+        return False
 
 
 # %% shared="scores"
@@ -1216,7 +1216,7 @@ class _Resuming(_Saving):
     def _compare(self, old: dict[str, Any]) -> None:
         ours = old["format"] == 1 and old["lesson"] == self.about.name
         require(ours, "another lesson or format made it")
-        free = self.about.may_change | {"EVAL_ENVS", "FINAL_EPISODES"}
+        free = self.about.may_change | {"EVAL_EVERY", "EVAL_ENVS", "FINAL_EPISODES"}
         changed = [
             f"{flag(name)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
             for name, value in old["constants"].items()
@@ -1264,7 +1264,7 @@ class _Curve(_Resuming):
         axes.set_title(f"{self.about.name} on {self.task}", parse_math=False)
         axes.set(xlabel=across, ylabel=up)
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
-        plt.savefig(path, dpi=120)
+        plt.gcf().savefig(path, dpi=120)  # `plt.savefig` would draw it a second time
 
     def _draw(self) -> None:
         began = time.monotonic()

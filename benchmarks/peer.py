@@ -77,6 +77,21 @@ class Evaluator(BaseCallback):
             self.evaluate()
 
 
+def falling_rate(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that make a DQN's learning rate fall as lesson 2's does."""
+    given = job["settings"]
+    first, last, steps = given["learning_rate"]
+    schedule = LinearSchedule(first, last, steps / job["steps"])
+    if job["library"] != "sbx":
+        return {"learning_rate": schedule}
+    # SBX's DQN reads a schedule only once. So its optimizer gets one, which counts updates.
+    optax, warmup = importlib.import_module("optax"), given["learning_starts"]
+    updates = (steps - warmup) * given["gradient_steps"] // (given["train_freq"] * given["n_envs"])
+    by_update = optax.linear_schedule(schedule(1 - warmup / job["steps"]), last, updates)
+    adam = {"optimizer_class": lambda learning_rate: optax.adam(by_update)}
+    return {"learning_rate": first, "policy_kwargs": given["policy_kwargs"] | adam}
+
+
 def build(job: dict[str, Any], seed: int) -> Any:
     """Turn settings in the RL Zoo's notation into a model."""
     settings = copy.deepcopy(job["settings"])  # the library adds classes to `policy_kwargs`
@@ -84,6 +99,8 @@ def build(job: dict[str, Any], seed: int) -> Any:
     if "noise_std" in settings:
         spread = np.full(env.action_space.shape, settings.pop("noise_std"))
         settings["action_noise"] = NormalActionNoise(0 * spread, spread)
+    if isinstance(settings.get("learning_rate"), list):
+        settings |= falling_rate(job)
     for name, value in settings.items():
         if isinstance(value, str) and value.startswith("lin_"):
             settings[name] = LinearSchedule(float(value[4:]), 0.0, 1.0)

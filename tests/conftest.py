@@ -8,14 +8,16 @@ import pytest
 # Keep bytecode, or each real process takes three times as long to import TensorFlow.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(MPLBACKEND="agg", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
-# Test runs are so short that optimising their machine code takes longer than it saves.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+os.environ.pop("XLA_FLAGS", None)  # so that the lessons set their own
 # Under `nohup` or a shell's `&` these would be ignored, and tests that send them would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP"):
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 import pg_cartpole  # a lesson must set up TensorFlow before a test imports it
+
+# Test runs are so short that optimising their machine code takes longer than it saves.
+os.environ["XLA_FLAGS"] += " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 
 
 @pytest.fixture(autouse=True)

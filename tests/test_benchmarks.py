@@ -42,7 +42,11 @@ def test_same_work_mirrors_the_lesson(race):
 @pytest.mark.parametrize("race", [race for race in RACES.values() if race.mirror])
 def test_a_peer_on_our_settings_gets_ours(race):
     ours = constants(race.lesson, race.flags)
+    if "LEARNING_RATE_DECAY_STEPS" in ours:
+        names = "LEARNING_RATE", "FINAL_LEARNING_RATE", "LEARNING_RATE_DECAY_STEPS"
+        ours["LEARNING_RATE"] = [ours[name] for name in names]
     words = {
+        "exploration_final_eps": ["FINAL_EPSILON"],
         "n_envs": ["N_ENVS", "N_WORKERS"],
         "n_steps": ["ROLLOUT_STEPS", "UPDATE_GLOBAL_ITER"],
         "learning_rate": ["LEARNING_RATE", "ACTOR_LEARNING_RATE"],

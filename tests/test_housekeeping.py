@@ -320,6 +320,32 @@ def test_a_format_1_folder_still_opens():
     assert after[: len(before["return"])] == before["return"].tolist() != after
 
 
+def test_a_released_dqn_run_goes_on_as_it_began_by_the_command_that_began_it(capsys):
+    shutil.copytree(TESTS / "format_1_run", "run")
+    own = {"HIDDEN_UNITS": 8, "BUFFER_SIZE": 500, "BATCH_SIZE": 64, "EPSILON_DECAY_STEPS": 6_000}
+    code, message = failure(capsys, "dqn_cartpole", LEARNING_RATE=0.05, **own)
+    assert (code, "add --learning-rate 0.002\n" in message) == (2, True)
+    for steps in 512, 640:
+        lesson = train("dqn_cartpole", TOTAL_STEPS=steps, **own)
+        assert (lesson.run.step, lesson.FINAL_EPSILON) == (steps, 0.02)
+        assert float(lesson.agent.optimizer.learning_rate) == pytest.approx(0.002)
+
+
+def test_a_resumed_dqn_run_takes_up_its_falling_learning_rate():
+    schedule = {"LEARNING_RATE": 0.01, "FINAL_LEARNING_RATE": 0.002}
+    for steps, rate in (256, 0.008), (512, 0.006):
+        lesson = train(
+            "dqn_cartpole", TOTAL_STEPS=steps, LEARNING_RATE_DECAY_STEPS=1_024, **schedule
+        )
+        assert float(lesson.agent.optimizer.learning_rate) == pytest.approx(rate)
+
+
+def test_a_run_may_go_on_with_evaluations_at_other_steps():
+    scripted([1], TOTAL_STEPS=8)
+    train(PG, TOTAL_STEPS=40, EVAL_EVERY=16, **TOY)
+    assert table("evaluations")["step"].tolist() == [8, 16, 32, 40]
+
+
 @posix_only
 def test_a_second_run_is_turned_away_until_the_first_is_killed(capsys):
     process = start(PG, **FOREVER, **TOY)

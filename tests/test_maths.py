@@ -50,6 +50,13 @@ def test_epsilon_falls_in_a_line_to_its_floor():
     assert [lesson.epsilon_at(step) for step in (0, 50, 100, 999)] == approx([1, 0.55, 0.1, 0.1])
 
 
+@pytest.mark.parametrize(("first", "rates"), [(0.5, [0.5, 0.3, 0.1, 0.1]), (0.05, [0.05] * 4)])
+def test_the_learning_rate_falls_in_a_line_and_never_rises(first, rates):
+    schedule = {"FINAL_LEARNING_RATE": 0.1, "LEARNING_RATE_DECAY_STEPS": 100}
+    lesson = load("dqn_cartpole", LEARNING_RATE=first, **schedule)
+    assert [lesson.learning_rate_at(step) for step in (0, 50, 100, 999)] == approx(rates)
+
+
 def test_epsilon_greedy_shares():
     q_values, rng = np.tile([0, 5, 1], (6_000, 1)), np.random.default_rng(0)
     actions = load("dqn_cartpole").epsilon_greedy(q_values, 0.3, rng)

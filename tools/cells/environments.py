@@ -67,9 +67,9 @@ class _Plain(gym.Wrapper[Any, Any, Any, Any]):
             if not (terminated or truncated):
                 info = {**info, "cut_by_the_lesson": True}
             truncated = True
-        if type(reward) is not float or not abs(reward) < np.inf:
+        if not (isinstance(reward, float) and abs(reward) < np.inf):
             reward = finite("a reward", float(np.asarray(reward).item()))
-        return self.observe(seen), reward, bool(terminated), bool(truncated), info
+        return self.observe(seen), float(reward), bool(terminated), bool(truncated), info
 
 
 # %% shared="discrete actions"

@@ -65,16 +65,14 @@ def _agrees(network: keras.Model, forward: Callable[[list[np.ndarray], np.ndarra
     noise = np.random.default_rng(0).standard_normal
     shapes = [tuple(w.shape) for w in network.trainable_variables]
     weights = [noise(shape, np.float32) / shape[-2:][0] ** 0.5 for shape in shapes]
-    for size in 0.1, 1, 30:
-        x = size * noise((16, *network.input_shape[1:]), np.float32)
-        expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
-        try:
-            # A GPU multiplies with only three digits, so the allowance grows with the inputs.
-            if not np.allclose(forward(weights, x), expected, 0.005, 0.005 * (1 + size)):
-                return False
-        except (ValueError, IndexError):  # the weights are not matrices and biases in turn
-            return False
-    return True
+    sizes = [0.1, 1, 30] * 16
+    x = np.stack([size * noise(network.input_shape[1:], np.float32) for size in sizes])
+    expected = network.stateless_call(weights, network.non_trainable_variables, x)[0]
+    allowance = 0.005 * np.add(1, sizes)  # for each row: a GPU multiplies with only three digits
+    try:
+        return np.allclose(forward(weights, x).T, np.transpose(expected), 0.005, allowance)
+    except (ValueError, IndexError):  # the weights are not matrices and biases in turn
+        return False
 
 
 # %% shared="fast_forward"

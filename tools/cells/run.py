@@ -49,7 +49,7 @@ class _Curve(_Resuming):
         axes.set_title(f"{self.about.name} on {self.task}", parse_math=False)
         axes.set(xlabel=across, ylabel=up)
         axes.figure.legend(loc="outside lower center", ncols=4, frameon=False)
-        plt.savefig(path, dpi=120)
+        plt.gcf().savefig(path, dpi=120)  # `plt.savefig` would draw it a second time
 
     def _draw(self) -> None:
         began = time.monotonic()

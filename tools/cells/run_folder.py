@@ -142,7 +142,7 @@ class _Resuming(_Saving):
     def _compare(self, old: dict[str, Any]) -> None:
         ours = old["format"] == 1 and old["lesson"] == self.about.name
         require(ours, "another lesson or format made it")
-        free = self.about.may_change | {"EVAL_ENVS", "FINAL_EPISODES"}
+        free = self.about.may_change | {"EVAL_EVERY", "EVAL_ENVS", "FINAL_EPISODES"}
         changed = [
             f"{flag(name)} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
             for name, value in old["constants"].items()
