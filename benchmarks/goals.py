@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.judge import FRESH_SEEDS, judge_lesson
 from benchmarks.loopback import Cluster
-from benchmarks.races import BOLD_DQN, PENDULUM_FLAGS
+from benchmarks.races import PENDULUM_FLAGS
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
 from tools.compare import curve
 from tools.runs import open_run
@@ -37,7 +37,6 @@ class Case:
 CASES = {
     "pg": Case("pg_cartpole", 475, 10, curve_goal=450),
     "dqn": Case("dqn_cartpole", 475, 10, curve_goal=450, first_seed=110),
-    "dqn-bold": Case("dqn_cartpole", 475, 10, BOLD_DQN, curve_goal=450, first_seed=110),
     "a3c": Case("a3c_cartpole", 475, 10, curve_goal=450),
     "ddpg": Case("ddpg_pendulum", -200, 10, curve_goal=-250),
     "ppo-clip": Case(PPO, 475, 3),

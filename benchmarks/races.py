@@ -69,14 +69,11 @@ PENDULUM_FLAGS = (
     "--warmup-steps 1000"
 )
 
-# Reaches the goal sooner than the defaults, and holds on to it less well. Tuned on seeds 0 to 12.
-BOLD_DQN = "--learning-rate 0.005 --target-update-every 16"
-
 # For the same work they mirror the lessons' defaults, which a test checks. The peers count
 # train_freq in steps of all environments at once, and start to learn *after* learning_starts.
 SAME_DQN = {
     "n_envs": 8,
-    "learning_rate": 2e-3,
+    "learning_rate": [0.016, 0.0005, 20_000],  # the first, the last, and the steps between them
     "batch_size": 64,
     "buffer_size": 100_000,
     "learning_starts": 999,
@@ -85,7 +82,7 @@ SAME_DQN = {
     "train_freq": 16,
     "gradient_steps": 64,
     "exploration_fraction": 6_000 / 64_000,
-    "exploration_final_eps": 0.02,
+    "exploration_final_eps": 0.01,
     "policy_kwargs": {"net_arch": [64, 64]},
 }
 SAME_DDPG = {
@@ -122,7 +119,6 @@ OUR_PPO = {
 CARTPOLE, PENDULUM = GOALS
 RACES = {
     "dqn": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, ZOO_DQN, mirror=OUR_DQN),
-    "dqn-bold": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, ZOO_DQN, BOLD_DQN, ("sbx",)),
     "ddpg": Race(
         "ddpg_pendulum", "DDPG", PENDULUM, 20_000, 1_000, ZOO_DDPG_AND_TD3, mirror=SAME_DDPG
     ),

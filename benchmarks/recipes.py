@@ -52,7 +52,9 @@ RECIPES = {
     "flappy-dqn": ours(DQN, "Flappy", "--gamma 0.95 --total-steps 50000"),
     "snake": ours(DQN, "Snake", "--gamma 0.9 --total-steps 60000"),
     "fruit-merge": ours(
-        DQN, "FruitMerge", "--gamma 0.7 --total-steps 100000 --learning-rate 0.0005 --n-envs 16"
+        DQN,
+        "FruitMerge",
+        "--gamma 0.7 --total-steps 100000 --learning-rate 0.0005 --n-envs 16 --final-epsilon 0.02",
     ),
     "bandwidth": ours(PG, "Bandwidth", "--gamma 0.9 --total-steps 250000"),
     "video-offload": ours(PG, "VideoOffload", "--gamma 0.8 --total-steps 100000"),
@@ -86,7 +88,8 @@ RECIPES = {
         "MountainCar-v0",
         "--gamma 0.98 --total-steps 700000 --eval-every 2500 --eval-episodes 100"
         " --hidden-units 128 --learning-rate 0.004 --batch-size 128 --buffer-size 10000"
-        " --target-update-every 300 --final-epsilon 0.07 --epsilon-decay-steps 24000",
+        " --target-update-every 300 --final-epsilon 0.07 --epsilon-decay-steps 24000"
+        " --final-learning-rate 0.004",
         goal=-101,
     ),
     "lunar-lander": Recipe(
