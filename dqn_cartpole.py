@@ -101,9 +101,9 @@ TOTAL_STEPS: int = 50_000  # train for at least this many environment steps
 
 GAMMA: float = 0.99  # the discount; raise it to look further ahead, and values settle later
 HIDDEN_UNITS: int = 64  # the width of the network; wider can learn more, and runs slower
-LEARNING_RATE: float = 0.016  # the step size at the start; higher learns sooner, and less steadily
-FINAL_LEARNING_RATE: float = 0.0005  # the step size in the end; too high, and good play is lost
-LEARNING_RATE_DECAY_STEPS: int = 20_000  # steps over which it falls; more stays bold for longer
+LEARNING_RATE: float = 0.016  # the rate at the start; higher learns sooner, and less steadily
+FINAL_LEARNING_RATE: float = 0.0005  # the rate in the end; too high, and good play does not last
+LEARNING_RATE_DECAY_STEPS: int = 20_000  # steps over which the rate falls; more settles later
 N_ENVS: int = 8  # environments played side by side; more makes each step cheaper
 BUFFER_SIZE: int = 100_000  # transitions remembered; more keeps old mistakes in mind for longer
 WARMUP_STEPS: int = 1_000  # steps before learning starts; more gives the first batches variety
@@ -326,40 +326,44 @@ if IN_NOTEBOOK:
     plt.show()
 
 # %% [markdown]
-# ## Big steps first, small steps later
+# ## Bold at first, careful later
 #
-# The learning rate, α (alpha), falls in the same way, for another reason. A new network's values
-# are far from the truth, and big steps close the gap sooner. But wherever the pole is safe, the two
-# actions are worth nearly the same. Big steps keep changing which of them comes out on top, so
-# good play does not last. We therefore start boldly, and end with care.
+# This is no part of DQN, but a habit from all of deep learning, and here it halves the wait. A new
+# network's values are far from the truth, and a high learning rate closes the gap sooner. Later it
+# does harm. While the pole is safe, one wrong push can be undone, so the two Q-values are close. A
+# big update can swap them in many states at once, and a run of wrong pushes drops the pole.
+#
+# So the learning rate α (alpha) falls in a straight line, as ε does: from `LEARNING_RATE` to
+# `FINAL_LEARNING_RATE`, over `LEARNING_RATE_DECAY_STEPS` environment steps.
 
 
 # %%
 def learning_rate_at(step: int) -> float:
-    """Return α after this many environment steps. One that starts below its floor stays put."""
+    """Return α after this many environment steps. It never rises above LEARNING_RATE."""
     progress = min(step / LEARNING_RATE_DECAY_STEPS, 1.0)
     return LEARNING_RATE - progress * max(LEARNING_RATE - FINAL_LEARNING_RATE, 0.0)
 
 
 # %% [markdown]
-# In place of a network, let one number chase noisy targets whose mean is 100. Each update moves it
-# a share α of the way to its target. Small steps are slow to arrive, big ones never stand still,
-# and falling ones have neither fault.
+# Each target y is a single sample, and so is noisy. In place of a network, let one number chase
+# targets whose mean is 100, by moving a share α of the way to each. With a low α it is slow to
+# arrive, and with a high one it never stands still. Let α fall over the first 500 updates, and it
+# has neither fault.
 
 # %%
 if IN_NOTEBOOK:
     noisy_targets = np.random.default_rng(0).normal(100, 100, 2_000)
-    falling = [learning_rate_at(i * LEARNING_RATE_DECAY_STEPS // 500) for i in range(2_000)]
-    schedules = {"big": [falling[0]] * 2_000, "small": [falling[-1]] * 2_000, "falling": falling}
+    rates = [learning_rate_at(i * LEARNING_RATE_DECAY_STEPS // 500) for i in range(2_000)]
+    schedules = {"high": [rates[0]] * 2_000, "low": [rates[-1]] * 2_000, "high, then low": rates}
     plt.figure(figsize=(6, 3))
     for label, alphas in schedules.items():
         trail = [0.0]
         for alpha, y in zip(alphas, noisy_targets, strict=True):
             trail.append(trail[-1] + alpha * (y - trail[-1]))
-        plt.plot(trail, label=f"{label} steps")
+        plt.plot(trail, label=label)
     plt.axhline(100, color="0.6", linestyle="--")
     plt.gca().set(xlabel="updates", ylabel="the guess")
-    plt.legend()
+    plt.legend(title="α")
     plt.show()
 
 # %% [markdown]
@@ -509,7 +513,7 @@ class Agent:
         self.network = build_network(inputs, gym.spaces.flatdim(env.action_space))
         self.target_network = keras.models.clone_model(self.network)
         self.policy = self.network  # playing greedily needs nothing but Q
-        self.optimizer = keras.optimizers.Adam(LEARNING_RATE)
+        self.optimizer = keras.optimizers.Adam(LEARNING_RATE)  # `train` lowers it as we go
         self.optimizer.build(self.network.trainable_variables)
         self.saved = {  # what a checkpoint must hold for a stopped run to go on
             "network": self.network,

@@ -37,6 +37,7 @@ class Case:
 CASES = {
     "pg": Case("pg_cartpole", 475, 10, curve_goal=450),
     "dqn": Case("dqn_cartpole", 475, 10, curve_goal=450, first_seed=110),
+    "dqn-bold": Case("dqn_cartpole", 475, 10, "--final-learning-rate 0.016", 450, first_seed=110),
     "a3c": Case("a3c_cartpole", 475, 10, curve_goal=450),
     "ddpg": Case("ddpg_pendulum", -200, 10, curve_goal=-250),
     "ppo-clip": Case(PPO, 475, 3),

@@ -69,6 +69,9 @@ PENDULUM_FLAGS = (
     "--warmup-steps 1000"
 )
 
+# What the falling learning rate is worth. This runs alone, to be set beside the defaults.
+STEADY_DQN = "--learning-rate 0.002 --final-learning-rate 0.002"
+
 # For the same work they mirror the lessons' defaults, which a test checks. The peers count
 # train_freq in steps of all environments at once, and start to learn *after* learning_starts.
 SAME_DQN = {
@@ -119,6 +122,7 @@ OUR_PPO = {
 CARTPOLE, PENDULUM = GOALS
 RACES = {
     "dqn": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, ZOO_DQN, mirror=OUR_DQN),
+    "dqn-steady": Race("dqn_cartpole", "DQN", CARTPOLE, 50_000, 2_048, {}, STEADY_DQN, ()),
     "ddpg": Race(
         "ddpg_pendulum", "DDPG", PENDULUM, 20_000, 1_000, ZOO_DDPG_AND_TD3, mirror=SAME_DDPG
     ),

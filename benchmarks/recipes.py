@@ -123,7 +123,8 @@ RECIPES = {
         PG,
         "lesson_envs:CarRacingGrey-v0",
         "--gamma 0.9 --total-steps 25000 --eval-episodes 3 --episodes-per-update 2"
-        " --hidden-units 64 --learning-rate 0.0002 --baseline-learning-rate 0.001",
+        " --hidden-units 64 --learning-rate 0.0002 --baseline-learning-rate 0.001"
+        " --eval-every 10000",
         first_seed=103,
         episodes=10,
     ),
