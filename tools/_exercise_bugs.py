@@ -51,9 +51,9 @@ BUGS = {
         Bug(
             "self.optimizer.iterations % TARGET_UPDATE_EVERY == 0",
             "self.optimizer.iterations // TARGET_UPDATE_EVERY == 0",
-            "mean_q",
-            "The loss is tiny, yet the agent is poor. Look at mean_q: it should climb towards "
-            "100. What carries a reward back by one more step?",
+            "episode_return",
+            "mean_q should climb little by little. Here it leaps at the very start, and never "
+            "climbs again. What carries a reward back by one more step?",
             "The target network is refreshed only in the first few updates. After that, Q is "
             "fitted to one real reward plus a guess that never improves.",
         ),
