@@ -1446,9 +1446,9 @@ if IN_NOTEBOOK and ENV_ID == "CartPole-v1":
 # ## Try this
 #
 # 1. `--target-update-every 2000`. Each copy to the target network carries the truth one step
-#    further back, and the run now makes only 25 copies. That is too few to see a distant fall
+#    further back, and the run now makes only 13 copies. That is too few to see a distant fall
 #    coming, and the curve stays low.
-# 2. `--buffer-size 200`. It still reaches 500, but seldom stays there. While it plays well, the
-#    buffer holds no fall at all, so the network forgets what leads to one.
+# 2. `--final-learning-rate 0.016`. The rate now stays high. An evaluation will still catch a
+#    perfect moment on most seeds, but the next bursts undo it, and the curve stays far lower.
 # 3. `--double-dqn false`. Expect no clear change in the curve. Values that are too high do
 #    little harm while both actions are too high together. Not every good idea shows on every task.

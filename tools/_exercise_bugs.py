@@ -52,8 +52,8 @@ BUGS = {
             "self.optimizer.iterations % TARGET_UPDATE_EVERY == 0",
             "self.optimizer.iterations // TARGET_UPDATE_EVERY == 0",
             "episode_return",
-            "mean_q should climb little by little. Here it leaps at the very start, and never "
-            "climbs again. What carries a reward back by one more step?",
+            "mean_q should climb little by little. Here it leaps at the very start, and then "
+            "only wanders. What carries a reward back by one more step?",
             "The target network is refreshed only in the first few updates. After that, Q is "
             "fitted to one real reward plus a guess that never improves.",
         ),
