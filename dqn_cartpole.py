@@ -328,10 +328,11 @@ if IN_NOTEBOOK:
 # %% [markdown]
 # ## Bold at first, careful later
 #
-# This is no part of DQN, but a habit from all of deep learning, and here it halves the wait. A new
-# network's values are far from the truth, and a high learning rate closes the gap sooner. Later it
-# does harm. While the pole is safe, one wrong push can be undone, so the two Q-values are close. A
-# big update can swap them in many states at once, and a run of wrong pushes drops the pole.
+# This is no part of DQN, but a habit from all of deep learning. Here it halves the steps that the
+# agent needs. A new network's values are far from the truth, and a high learning rate closes the
+# gap sooner. Later it does harm. While the pole is safe, one wrong push can be undone, so the two
+# Q-values are close. A big update can swap them in many states at once, and a run of wrong pushes
+# drops the pole.
 #
 # So the learning rate α (alpha) falls in a straight line, as ε does: from `LEARNING_RATE` to
 # `FINAL_LEARNING_RATE`, over `LEARNING_RATE_DECAY_STEPS` environment steps.

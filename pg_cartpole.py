@@ -1389,5 +1389,5 @@ if IN_NOTEBOOK and ENV_ID == "CartPole-v1":
 # 2. `--gamma 0.5`. The agent now looks about two steps ahead, so it hears of a fall only when it is
 #    nearly too late. It learns more slowly, and its curve ends near 300.
 # 3. `--learning-rate 0.1`. One big step can wreck a good policy, and the wrecked policy then
-#    collects the next batch. On some seeds the curve ends below 100, and even at
-#    10, which is worse than random play.
+#    collects the next batch. On some seeds the curve ends below 100, or even at 10, which is
+#    worse than random play.
