@@ -776,9 +776,9 @@ def evaluate(policy: keras.Model, seeds: range) -> dict[str, float]:
 # On the right is V, a plateau with a cliff at each of those stripes. In the dark corners the pole
 # has not fallen yet, but the agent knows that it will. Read the plateau's height from the colour
 # bar. A pole that never falls is worth 1 + γ + γ² + … = 1 / (1 − γ) = 100, so anything above that
-# is error. It is often about 120, and now and then twice that. Double DQN mends one source of error,
-# but any that is left is handed back as if it were reward, and piles up. The agent plays well all
-# the same, since it needs only to rank the actions rightly.
+# is error. It is often about 120, and now and then twice that. Double DQN mends one source of
+# error, but any that is left is handed back as if it were reward, and piles up. The agent plays
+# well all the same, since it needs only to rank the actions rightly.
 
 # %%
 from matplotlib.colors import CenteredNorm
