@@ -429,7 +429,8 @@ class ReplayBuffer:
 # ## The agent
 #
 # Four networks, two of which learn. Read `update` first. The speed tricks are lesson 2's: the actor
-# plays in NumPy, and updates come in compiled bursts.
+# plays in NumPy, and updates come in compiled bursts. To compile an `if` or a `for` on tensors,
+# TensorFlow first rewrites our code, which takes time. `update` has neither, so it opts out.
 
 
 # %% shared="relu in NumPy"
@@ -506,7 +507,7 @@ class Agent:
         """Return V(s) for each observation, as (batch,)."""
         return rate(self.critic, observations, tf.tanh(self.actor(observations)))
 
-    @tf.autograph.experimental.do_not_convert  # a quicker start, as it has no `if` on a tensor
+    @tf.autograph.experimental.do_not_convert  # remove this if you add an `if` on a tensor
     def update(self, batch: list[tf.Tensor]) -> dict[str, tf.Tensor]:
         """Take one gradient step for the critic and one for the actor."""
         observations, actions, rewards, next_observations, terminated = batch
