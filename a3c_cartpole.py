@@ -49,8 +49,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
+_passes = "new_fusion_emitters", "loop_unrolling", "slp_vectorizer"  # XLA compiles sooner without
+_without = ",".join(f"xla_cpu_disable_{name}" for name in _passes)
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_without}")
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -86,7 +87,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if np.count_nonzero(~np.isfinite(value)):
+    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 
@@ -112,7 +113,7 @@ GAE_LAMBDA: float = 0.98  # 0 trusts the critic after one step; 1 gives plain n-
 ENTROPY_BETA: float = 0.05  # the bonus for staying undecided; more explores for longer
 
 # Bookkeeping, which is the same in every lesson:
-EVAL_EVERY: int = 10_000  # steps between evaluations
+EVAL_EVERY: int = 20_000  # steps between evaluations
 EVAL_EPISODES: int = 20  # episodes in an evaluation; more picks more surely, 0 turns them off
 EVAL_ENVS: int = 20  # the most copies of the game alive in an evaluation; more is quicker
 FINAL_EPISODES: int = 100  # episodes in the final test; more gives a surer score

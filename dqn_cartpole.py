@@ -45,8 +45,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
+_passes = "new_fusion_emitters", "loop_unrolling", "slp_vectorizer"  # XLA compiles sooner without
+_without = ",".join(f"xla_cpu_disable_{name}" for name in _passes)
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_without}")
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -82,7 +83,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if np.count_nonzero(~np.isfinite(value)):
+    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 
@@ -501,6 +502,9 @@ def fast_forward(network: keras.Model) -> Callable[[list[np.ndarray], np.ndarray
 # One update is so little arithmetic that calling TensorFlow would again be most of the cost. So a
 # whole burst is one call, which `jit_compile` hands to XLA, TensorFlow's compiler, to turn into
 # machine code. That takes a second or two at the start, and makes each update far cheaper.
+#
+# Two lines in `update` only help the compiler. `switch_case` is an `if`, in the form that XLA runs
+# fastest. `do_not_convert` spares TensorFlow a search of the code for `if`s and loops on tensors.
 
 
 # %%
@@ -529,12 +533,18 @@ class Agent:
         """Return V(s) for each observation, as (batch,)."""
         return tf.reduce_max(self.network(observations), axis=1)
 
+    def refresh_target(self) -> None:
+        """Copy the network's weights into the target network."""
+        for old, new in zip(self.target_network.weights, self.network.weights, strict=True):
+            old.assign(new)
+
+    @tf.autograph.experimental.do_not_convert  # remove this if you add an `if` on a tensor
     def update(self, batch: list[tf.Tensor]) -> dict[str, tf.Tensor]:
         """Take one gradient step on a batch of transitions."""
         observations, actions, rewards, next_observations, terminated = batch
-        if self.optimizer.iterations % TARGET_UPDATE_EVERY == 0:  # the first update included
-            for old, new in zip(self.target_network.weights, self.network.weights, strict=True):
-                old.assign(new)
+        # If the target's age is 0, refresh it. That includes the very first update.
+        age = tf.cast(self.optimizer.iterations % TARGET_UPDATE_EVERY, tf.int32)
+        tf.switch_case(age, {0: self.refresh_target}, default=lambda: None)
 
         # Outside the tape: Q(s, a) should move towards y, and not y towards Q(s, a).
         next_q = self.network(next_observations)

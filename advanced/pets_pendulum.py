@@ -48,8 +48,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-_sooner = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
-os.environ.setdefault("XLA_FLAGS", _sooner)  # XLA compiles sooner, and its code is as fast
+_passes = "new_fusion_emitters", "loop_unrolling", "slp_vectorizer"  # XLA compiles sooner without
+_without = ",".join(f"xla_cpu_disable_{name}" for name in _passes)
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_without}")
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
 # Hide these for a moment, or Keras loads them for nothing.
 _spared = [name for name in ("IPython", "jax", "scipy", "sklearn") if not sys.modules.get(name)]
@@ -85,7 +86,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if np.count_nonzero(~np.isfinite(value)):
+    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 

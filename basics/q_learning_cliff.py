@@ -52,7 +52,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if np.count_nonzero(~np.isfinite(value)):
+    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 

@@ -154,6 +154,7 @@ RACES = {
         flags="--double-dqn false --target-update-every 64",
         libraries=("sbx",),  # by far the faster engine of the two
         same_work=True,
+        seeds=10,  # a close race
     ),
     "ddpg-same-work": Race(
         "ddpg_pendulum", "DDPG", PENDULUM, 10_000, 10_000, SAME_DDPG, same_work=True

@@ -63,14 +63,16 @@ def test_epsilon_greedy_shares():
     assert np.bincount(actions) / 6_000 == approx([0.1, 0.8, 0.1], abs=0.02)
 
 
-def test_target_network_is_frozen_between_copies():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_target_network_is_frozen_between_copies(compiled):
     lesson = load("dqn_cartpole", TARGET_UPDATE_EVERY=3)
     agent = lesson.Agent(lesson.make_env())
+    update = lesson.tf.function(agent.update, jit_compile=True) if compiled else agent.update
     batch = [tensor(x) for x in ([[1] * 4], [0], [1], [[1] * 4], [0])]
     learner, target = [], []
     for _ in range(4):
         learner.append(float(agent.network(batch[0])[0, 0]))
-        agent.update(batch)
+        update(batch)
         target.append(float(agent.target_network(batch[0])[0, 0]))
     assert len(set(learner)) == 4
     assert target == [learner[0]] * 3 + [learner[3]]

@@ -49,8 +49,8 @@ BUGS = {
     ],
     "dqn_cartpole": [
         Bug(
-            "self.optimizer.iterations % TARGET_UPDATE_EVERY == 0",
-            "self.optimizer.iterations // TARGET_UPDATE_EVERY == 0",
+            "self.optimizer.iterations % TARGET_UPDATE_EVERY",
+            "self.optimizer.iterations // TARGET_UPDATE_EVERY",
             "episode_return",
             "mean_q should climb little by little. Here it leaps at the very start, and then "
             "only wanders. What carries a reward back by one more step?",
