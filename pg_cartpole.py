@@ -118,7 +118,7 @@ BASELINE_UPDATES: int = 10  # the baseline's updates on each batch; more keeps i
 
 # Bookkeeping, which is the same in every lesson:
 EVAL_EVERY: int = 30_000  # steps between evaluations
-EVAL_EPISODES: int = 20  # episodes in an evaluation; more picks more surely, 0 turns them off
+EVAL_EPISODES: int = 10  # episodes in an evaluation; more picks more surely, 0 turns them off
 EVAL_ENVS: int = 20  # the most copies of the game alive in an evaluation; more is quicker
 FINAL_EPISODES: int = 100  # episodes in the final test; more gives a surer score
 STOP_AT_RETURN: float | None = None  # stop once an evaluation reaches this
