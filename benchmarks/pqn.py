@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.judge import judge_lesson, mean_return
 from benchmarks.races import GOALS
+from benchmarks.speed import speed_ratio
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
 from benchmarks.try_this import fresh_copy
-from tools.compare import student_t
 from tools.lessons import lesson_files
 
 _LESSON, _STEPS, _SEEDS = "pqn_cartpole", 2_000_000, 5
@@ -77,16 +77,6 @@ def _result(contestant: str, trial: Trial) -> _Result:
     return _Result(first_call, clock, process, steps, updates, trial.score(judge_lesson))
 
 
-def _speed_ratio(peer_seconds: list[float], seconds: list[float]) -> str:
-    """Return how many times as fast as the peer: a geometric mean, and its 95% interval."""
-    logs = np.log(peer_seconds) - np.log(seconds)
-    text = f"{np.exp(logs.mean()):.2f}x"
-    if len(logs) == 1 or not logs.any():
-        return text
-    half = student_t(len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
-    return f"{text} ({np.exp(logs.mean() - half):.2f}-{np.exp(logs.mean() + half):.2f})"
-
-
 def _table_rows(results: dict[str, list[_Result]]) -> list[dict[str, str]]:
     work = {(result.steps, result.updates) for runs in results.values() for result in runs}
     if len(work) > 1:
@@ -98,7 +88,7 @@ def _table_rows(results: dict[str, list[_Result]]) -> list[dict[str, str]]:
             seconds = [getattr(result, which) for result in runs]
             peer_seconds = [getattr(result, which) for result in results[_PEER]]
             row[f"{which.title()}, s"] = f"{median(seconds):.1f}"
-            row[f"{which.title()} against JAX"] = _speed_ratio(peer_seconds, seconds)
+            row[f"{which.title()} against JAX"] = speed_ratio(peer_seconds, seconds)
         row["Steps a second, process"] = f"{median(r.steps / r.process for r in runs):,.0f}"
         row["Once compiled"] = f"{median(r.steps / (r.clock - r.compiling) for r in runs):,.0f}"
         solved = sum(result.score >= GOALS["CartPole-v1"] for result in runs)

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from benchmarks.judge import judge_lesson
 from benchmarks.races import EVAL_EPISODES, GOALS, LIBRARIES, RACES, Race
 from benchmarks.trials import Trial, execute_all, lesson_trial, parse_options, report
+from tools.compare import student_t
 from tools.runs import open_run
 
 OURS, ON_OURS = "Annotated RL", ", our settings"
@@ -80,6 +81,16 @@ def median_clock(race: Race, contestant: str, results: list[Result], which: str 
     )
 
 
+def speed_ratio(peer_seconds: list[float], seconds: list[float]) -> str:
+    """Return how many times as fast as the peer: a geometric mean, and its 95% interval."""
+    logs = np.log(peer_seconds) - np.log(seconds)
+    text = f"{np.exp(logs.mean()):.2f}x"
+    if len(logs) == 1 or not logs.any():
+        return text
+    half = student_t(len(logs) - 1) * logs.std(ddof=1) / len(logs) ** 0.5
+    return f"{text} ({np.exp(logs.mean() - half):.2f}-{np.exp(logs.mean() + half):.2f})"
+
+
 def table_rows(name: str, results: dict[str, list[Result]]) -> list[dict[str, str]]:
     race, rows = RACES[name], []
     for contestant, runs in results.items():
@@ -89,7 +100,11 @@ def table_rows(name: str, results: dict[str, list[Result]]) -> list[dict[str, st
             low, high = min(map(times, runs)), max(map(times, runs))
             row[f"{title}, s (range)"] = f"{seconds:.1f} ({low:.1f}-{high:.1f})"
             ours = median_clock(race, OURS, results[OURS], which)
-            row[f"{title} ratio"] = "" if contestant == OURS else f"{seconds / ours:.2f}x"
+            ratio = f"{seconds / ours:.2f}x"
+            if race.same_work:  # no run can fail, so the seeds pair up
+                paired = speed_ratio([*map(times, runs)], [*map(times, results[OURS])])
+                ratio += f"; paired {paired}"
+            row[f"{title} ratio"] = "" if contestant == OURS else ratio
         row["Steps"] = f"{median(r.steps for r in runs):,.0f}"
         row["Peak MB"] = f"{median(r.peak_mb for r in runs):,.0f}"
         row["Solved"] = f"{sum(r.score >= GOALS[race.env_id] for r in runs)} of {len(runs)}"

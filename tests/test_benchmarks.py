@@ -12,7 +12,7 @@ from support import load
 from benchmarks.goals import CASES
 from benchmarks.races import RACES
 from benchmarks.recipes import RECIPES
-from benchmarks.speed import OURS, Result, median_clock
+from benchmarks.speed import OURS, Result, median_clock, table_rows
 from benchmarks.trials import Trial, execute_all
 from benchmarks.try_this import difference, folder_name
 
@@ -69,6 +69,14 @@ def test_a_failure_never_counts_in_our_favour():
     assert median_clock(RACES["dqn"], OURS, results) == math.inf
     assert median_clock(RACES["dqn"], OURS, results, "process") == math.inf
     assert median_clock(RACES["dqn"], "SBX", results) == 2
+
+
+def test_the_same_work_has_an_interval_over_paired_seeds():
+    clocks = {OURS: [1, 2, 4], "SBX": [1, 4, 16]}
+    results = {who: [Result(c, 9, 0, 0, 0, 0) for c in clocks[who]] for who in clocks}
+    _, peer = table_rows("dqn-same-work", results)
+    # The ratios 1, 2 and 4 give 2 to the power of 1 ± 4.303 / √3.
+    assert peer["Training ratio"] == "2.00x; paired 2.00x (0.36-11.19)"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks need Linux")
