@@ -49,7 +49,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # hide TensorFlow's start-up
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # or some CPUs print a notice all the same
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # small networks are fastest on one thread
 os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
-_passes = "new_fusion_emitters", "loop_unrolling", "slp_vectorizer"  # XLA compiles sooner without
+_passes = "new_fusion_emitters", "loop_unrolling", "slp_vectorizer"  # these slow down compiling
 _without = ",".join(f"xla_cpu_disable_{name}" for name in _passes)
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options={_without}")
 gc.disable()  # the imports leave no garbage, and looking for it takes seconds
@@ -87,7 +87,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
+    if False in np.isfinite(value).tobytes():  # one byte for each number; quicker than `.all()`
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 

@@ -53,7 +53,7 @@ def require(condition: object, message: str) -> None:
 
 
 def finite(name: str, value: Any) -> Any:
-    if False in np.isfinite(value).tobytes():  # `.all()` would take three times as long
+    if False in np.isfinite(value).tobytes():  # one byte for each number; quicker than `.all()`
         raise FloatingPointError(f"{name} is NaN or infinite")
     return value
 
